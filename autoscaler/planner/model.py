@@ -1,0 +1,83 @@
+"""The planner's question and its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from muster.model import DemandStatus, Resources, WaitReason
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Why a type cannot be bought just now."""
+
+    code: WaitReason  # no_capacity, setup_failing or budget
+    sentence: str
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A node type, as the planner sees it."""
+
+    name: str
+    resources: Resources
+    labels: Mapping[str, str] = field(default_factory=dict)
+    min_workers: int = 0
+    max_workers: int = 0
+    held: int = 0  # by `muster scale`
+    idle_timeout_s: float = 300.0
+    priority: int = 0
+    price_per_hour: float | None = None
+    blocked: Blocked | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    kinds: tuple[Kind, ...]  # the worker types, in the file's order
+    min_workers: int = 0
+    max_workers: int = 0
+    upscaling_speed: float | None = None
+    target_utilization_fraction: float | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine that is, or will be, in the cluster."""
+
+    id: str
+    kind: str
+    total: Resources
+    available: Resources  # all of `total` while it is pending
+    labels: Mapping[str, str] = field(default_factory=dict)
+    gangs: frozenset[str] = frozenset()
+    is_head: bool = False
+    pending: bool = False  # ordered, and not joined yet
+    leaving: bool = False  # offers nothing and fills no minimum, but counts toward the maximum
+    idle_s: float = 0.0  # zero while it is busy
+    unchanged_s: float = 0.0  # how long its usage has stayed as it is
+    activity: str = ""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kind: str
+    count: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Only an idle or pending node is ever removed."""
+
+    id: str
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...] = ()
+    removals: tuple[Removal, ...] = ()
+    waiting: tuple[DemandStatus, ...] = ()  # every demand, grouped by shape and reason
+    kept: Mapping[str, str] = field(default_factory=dict)  # by node id: why it stays

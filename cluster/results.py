@@ -1,0 +1,104 @@
+"""What the operations on a cluster take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from muster.model import Market, NodeStatus, Problem, Resources
+
+
+@dataclass(frozen=True)
+class UpOptions:
+    no_restart: bool = False
+    restart_only: bool = False
+    rerun_setup: bool = False
+    wait: bool = True  # false: return once the head is ready
+    timeout_s: float | None = None
+    login_shells: bool = True
+    usage_stats: bool | None = None  # False for --disable-usage-stats
+    use_cache: bool = True
+
+
+@dataclass(frozen=True)
+class TypeRow:
+    name: str
+    is_head: bool
+    instance_type: str
+    market: Market
+    resources: Resources
+    min_count: int
+    max_count: int
+    running: int
+    price_per_hour: float | None
+    image: str = ""  # in words, with a baked image's age
+    disk_gb: int = 0
+
+
+@dataclass(frozen=True)
+class Change:
+    action: Literal["create", "launch", "resume", "replace", "copy", "run", "restart", "skip", "stop", "terminate"]
+    text: str
+
+
+@dataclass(frozen=True)
+class UpPlan:
+    """What `up` would do."""
+
+    cluster: str
+    provider: str
+    region: str
+    types: tuple[TypeRow, ...]
+    changes: tuple[Change, ...]  # empty: nothing has changed
+    min_cost_per_hour: float | None  # None: a price is unknown
+    max_cost_per_hour: float | None
+    notes: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+
+@dataclass(frozen=True)
+class Question:
+    """Asked before anything is changed."""
+
+    text: str
+    plan: UpPlan | None = None  # to show first, even when the answer is already known
+    changes: tuple[Change, ...] = ()  # likewise
+
+
+Confirm = Callable[[Question], bool]
+
+
+def agree(question: Question) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class UpResult:
+    cluster: str
+    head_ip: str | None
+    nodes: tuple[NodeStatus, ...]
+    launched: int
+    steps_run: int  # on the head
+    steps_skipped: int
+    restarted: bool
+    cost_per_hour: float | None
+    total_s: float
+    phases: Mapping[str, float] = field(default_factory=dict)  # where the time went, in order
+
+
+@dataclass(frozen=True)
+class DownResult:
+    cluster: str
+    terminated: tuple[str, ...] = ()
+    stopped: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()  # in words
+    left: tuple[str, ...] = ()  # what should be gone and is not; the command then fails
+    still_billing: str = ""  # in words
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    exit_code: int
+    stdout: str = ""
+    stderr: str = ""

@@ -1,0 +1,248 @@
+"""The vocabulary of every layer: machines, what is known of a cluster, and the events that commands report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+Resources = Mapping[str, float]
+
+
+class Word(str, Enum):
+    """An enum that prints as its value on every Python version."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Role(Word):
+    HEAD = "head"
+    WORKER = "worker"
+
+
+class Market(Word):
+    ON_DEMAND = "on-demand"
+    SPOT = "spot"
+
+
+class Power(Word):
+    """A machine's state, as the cloud sees it."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    ENDING = "shutting-down"
+    GONE = "terminated"
+
+
+class NodeState(Word):
+    LAUNCHING = "launching"
+    BOOTING = "booting"
+    SETTING_UP = "setting-up"
+    STARTING = "starting"
+    READY = "ready"
+    IDLE = "idle"
+    DRAINING = "draining"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+class WaitReason(Word):
+    FITS = "fits"
+    STARTING = "starting"
+    MAX_WORKERS = "max_workers"
+    NO_NODE_TYPE = "no_node_type"
+    NO_CAPACITY = "no_capacity"
+    SETUP_FAILING = "setup_failing"
+    BUDGET = "budget"
+    HELD = "held"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One finding about a cluster file."""
+
+    severity: Literal["error", "warning"]
+    code: str
+    path: str  # such as available_node_types.cpu.max_workers or setup_commands[2]
+    message: str
+    fix: str = ""
+    line: int | None = None
+    column: int | None = None
+    source_line: str = ""
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One machine, as its provider lists it."""
+
+    id: str
+    role: Role
+    node_type: str
+    power: Power
+    instance_type: str = ""
+    market: Market = Market.ON_DEMAND
+    zone: str = ""
+    private_ip: str | None = None
+    public_ip: str | None = None
+    launched_at: float = 0.0  # its latest start, in epoch seconds
+    launch_hash: str = ""  # differs from the file's when only a new machine can match the file
+    launch_token: str = ""
+    boot_key: str = ""  # the public host key for first contact; cleared once the node has its own
+    host_key: str = ""  # the public host key that the node made itself
+    has_profile: bool = False
+    disk_gb: int = 0  # all its volumes, for saying what a stopped node still bills
+    price_per_hour: float | None = None  # as known at launch
+    end_reason: str = ""  # the cloud's words for why it stopped or ended, unless the API was asked to
+    home: str | None = None  # an embedded node's folder; such a node has no SSH
+
+    @property
+    def alive(self) -> bool:
+        return self.power in (Power.PENDING, Power.RUNNING)
+
+    @property
+    def parked(self) -> bool:
+        return self.power in (Power.STOPPING, Power.STOPPED)
+
+
+# Status: the monitor writes it, and `status --json` prints it. Fields are only ever added.
+
+
+@dataclass(frozen=True)
+class Usage:
+    used: float
+    total: float
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    id: str  # empty while a launch has no instance yet
+    role: Role
+    type: str
+    state: NodeState
+    reason: str = ""  # the current step, what it waits for, or why it failed
+    instance_type: str = ""
+    market: Market = Market.ON_DEMAND
+    zone: str = ""
+    private_ip: str | None = None
+    public_ip: str | None = None
+    since: float = 0.0  # when it entered this state
+    launched_at: float = 0.0
+    price_per_hour: float | None = None
+    current: bool = True  # it has all of the latest `up`
+    steps_run: int = 0  # for the latest `up`
+    steps_skipped: int = 0
+    usage: Mapping[str, Usage] = field(default_factory=dict)
+    activity: str = ""
+    kept_by: str = ""  # what keeps it from being removed
+    disk_used_fraction: float | None = None
+
+
+@dataclass(frozen=True)
+class DemandStatus:
+    resources: Resources  # for a placement group, the sum of its bundles
+    count: int
+    reason_code: WaitReason
+    reason: str
+    kind: Literal["task", "gang", "request"] = "task"  # Ray does not tell tasks from actors
+    strategy: str = ""
+    bundles: tuple[Resources, ...] = ()
+    labels: str = ""  # its label selector, in words
+
+
+@dataclass(frozen=True)
+class Requested:
+    resources: Resources
+    count: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    time: float
+    code: str  # launch_refused, step_failed, never_joined, unreachable, silent, engine_died, reclaimed or lost
+    message: str
+    type: str = ""
+    node: str = ""
+    command: str = ""
+    exit_code: int | None = None
+    output: str = ""  # the step's last lines
+    hint: str = ""
+
+
+@dataclass(frozen=True)
+class Cost:
+    per_hour: float | None = None  # None: a price is unknown
+    so_far: float | None = None
+
+
+@dataclass(frozen=True)
+class MonitorHealth:
+    alive: bool = False
+    age_s: float | None = None
+    version: str = ""
+    timings: Mapping[str, float] = field(default_factory=dict)  # seconds, by name
+
+
+@dataclass(frozen=True)
+class Status:
+    cluster: str
+    healthy: bool
+    monitor: MonitorHealth = MonitorHealth()
+    resources: Mapping[str, Usage] = field(default_factory=dict)
+    nodes: tuple[NodeStatus, ...] = ()
+    demands: tuple[DemandStatus, ...] = ()
+    failures: tuple[Failure, ...] = ()  # newest first
+    cost: Cost = Cost()
+    requested: tuple[Requested, ...] = ()  # by request_resources()
+    held: Mapping[str, int] = field(default_factory=dict)  # by `muster scale`
+    warnings: tuple[str, ...] = ()  # why it is unhealthy, a limit about to act, a full disk
+    region: str = ""
+    time: float = 0.0
+
+
+# Events
+
+
+@dataclass(frozen=True)
+class Note:
+    """One line of progress."""
+
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Warnings about the cluster file."""
+
+    file: str
+    problems: tuple[Problem, ...]
+
+
+@dataclass(frozen=True)
+class NodeRows:
+    """Every node's present state. It replaces the rows before it."""
+
+    nodes: tuple[NodeStatus, ...]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy in progress; the last event of one has `finished` set."""
+
+    label: str
+    done_bytes: int
+    total_bytes: int
+    files: int = 0
+    finished: bool = False
+
+
+Event = Note | Findings | NodeRows | Transfer
+Reporter = Callable[[Event], None]  # may be called from any thread
+
+
+def ignore(event: Event) -> None:
+    """The reporter for callers that want no progress."""

@@ -1,0 +1,144 @@
+"""What a provider must do. Every call may be slow, and is safe from several threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from muster.model import Instance, Market, Problem, Resources, Role
+
+
+@dataclass(frozen=True)
+class Offering:
+    """One pool to buy from."""
+
+    instance_type: str
+    zone: str
+    market: Market
+    subnet: str = ""
+
+
+def price_key(instance_type: str, market: Market, zone: str) -> str:
+    return f"{instance_type}/{market}/{zone if market is Market.SPOT else ''}"
+
+
+Prices = Mapping[str, float]  # US dollars an hour, by price_key; an unknown price is absent
+
+
+@dataclass(frozen=True)
+class BakedImage:
+    id: str
+    name: str
+    created_at: float
+    steps: int  # how many steps it has done
+    size_gb: int = 0
+    cluster: str = ""  # the cluster file that it was baked from
+
+
+@dataclass(frozen=True)
+class Supply:
+    """How one node type can be had."""
+
+    offerings: tuple[Offering, ...]  # best first: the type's own instance type and market, then its fallbacks
+    resources: Mapping[str, Resources]  # detected, by instance type, under the file's own values
+    image: str = ""  # the base image, never a baked one
+    baked: BakedImage | None = None  # what launches use instead of `image`
+    disk_gb: int = 0
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a read-only look at the account found."""
+
+    supplies: Mapping[str, Supply]  # by node type; the head's `resources` are in `head_resources`
+    head_resources: Resources = field(default_factory=dict)
+    creates: tuple[str, ...] = ()  # in words: what `prepare` would make
+    notes: tuple[str, ...] = ()  # in words: what else a user should know before agreeing
+    problems: tuple[Problem, ...] = ()  # faults of the file that only the account reveals
+    details: Mapping[str, Any] = field(default_factory=dict)  # the provider's own, as JSON values
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a launch needs, so the monitor looks nothing up."""
+
+    supplies: Mapping[str, Supply]
+    details: Mapping[str, Any] = field(default_factory=dict)  # the provider's own, as JSON values
+    engine_port: int | None = None  # set where the provider, not the file, chooses it
+    report_port: int | None = None
+    metrics_port: int | None = None
+
+
+@dataclass(frozen=True)
+class LaunchOrder:
+    """One attempt at one pool. Repeating the same order never launches twice."""
+
+    token: str
+    role: Role
+    node_type: str
+    offering: Offering
+    count: int
+    launch_hash: str
+    boot_key_public: str
+    boot_key_private: str = field(repr=False)  # OpenSSH format
+    authorized_keys: tuple[str, ...] = ()  # for auth.ssh_user, beside the login key
+    boot_script: str = ""  # runs as root at first boot, and returns at once
+    price_per_hour: float | None = None
+
+
+@dataclass(frozen=True)
+class Tidied:
+    removed: tuple[str, ...] = ()  # in words
+    left: tuple[str, ...] = ()  # in words, each with why and how to remove it
+
+
+class Provider(Protocol):
+    """One cluster's machines. Calls raise CloudRefused, or CloudUnavailable when worth repeating."""
+
+    def list_instances(self) -> list[Instance]:
+        """Every instance of the cluster, stopped and lately ended ones too. A new one may be missing for a while."""
+
+    def launch(self, blueprint: Blueprint, order: LaunchOrder) -> list[Instance]:
+        """From one to `count` instances, or none if a repeated order's have all ended. Raises LaunchRefused."""
+
+    def start(self, ids: Sequence[str]) -> None:
+        """Resume stopped instances. Raises LaunchRefused."""
+
+    def stop(self, ids: Sequence[str]) -> None:
+        """Stop on-demand instances, keeping their disks."""
+
+    def terminate(self, ids: Sequence[str]) -> None:
+        """End all that can be ended, then raise if any could not. One that has already ended is no error."""
+
+    def record_host_key(self, instance_id: str, host_key: str, *, keep_boot_key: bool) -> None:
+        """Publish a node's own public host key, and once it is in use, withdraw the key of first contact."""
+
+    def prices(self, supplies: Mapping[str, Supply]) -> Prices:
+        """What can be found out; never raises."""
+
+
+class Account(Provider, Protocol):
+    """What only the laptop does."""
+
+    def survey(
+        self, existing: Sequence[Instance], step_chains: Mapping[str, Sequence[str]], *, own_key: bool
+    ) -> Survey:
+        """Check credentials, images and zones, changing nothing.
+
+        `step_chains` gives each node type's setup fingerprints in order, to find baked images by. `own_key` says
+        that Muster, not the file, supplies the login key.
+        """
+
+    def prepare(self, survey: Survey, login_public_key: str) -> Blueprint:
+        """Make what launches need, unless it exists. Does not wait for the head's role."""
+
+    def equip_head(self, blueprint: Blueprint, head: Instance) -> bool:
+        """Give the head its role, unless it has one. False means not yet: ask again."""
+
+    def lock(self, holder: str) -> AbstractContextManager[None]:
+        """Hold the cluster, renewing a lease that expires if the holder dies. Raises ClusterBusy, naming them."""
+
+    def tidy(self, waiting: Callable[[str], None]) -> Tidied:
+        """Remove what `prepare` made, once the instances are ending. Needs only the cluster's name and region."""

@@ -1,0 +1,136 @@
+"""A cluster file after validation: defaults filled, legacy forms converted, Ray's merge rules applied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from muster.constants import DEFAULT_ORPHAN_MINUTES
+from muster.model import Market, Resources
+
+
+@dataclass(frozen=True)
+class Step:
+    run: str
+    watch: tuple[str, ...] | None = None  # absolute local paths; None: the mounted files that the command names
+
+
+@dataclass(frozen=True)
+class Docker:
+    """The container of one kind of node, with the role's and the type's overrides applied."""
+
+    container_name: str
+    image: str
+    run_options: tuple[str, ...] = ()
+    pull_before_run: bool = True
+    disable_automatic_runtime_detection: bool = False
+    disable_shm_size_detection: bool = False
+    use_podman: bool = False
+
+
+@dataclass(frozen=True)
+class Commands:
+    """All that one kind of node runs."""
+
+    initialization: tuple[Step, ...] = ()
+    setup: tuple[Step, ...] = ()
+    start: tuple[Step, ...] = ()
+    docker: Docker | None = None
+
+
+@dataclass(frozen=True)
+class NodeType:
+    name: str
+    node_config: Mapping[str, Any] = field(default_factory=dict)  # RunInstances arguments, plus SubnetIds
+    resources: Resources = field(default_factory=dict)  # as the file gives them; the provider detects the rest
+    labels: Mapping[str, str] = field(default_factory=dict)
+    min_workers: int = 0
+    max_workers: int = 0
+    idle_timeout_s: float = 300.0
+    priority: int = 0
+    instance_types: tuple[str, ...] = ()  # to try after node_config's own
+    spot_fallback: Literal["none", "on-demand"] = "none"
+    price_per_hour: float | None = None
+    disk_gb: int | None = None
+    commands: Commands = Commands()  # as a worker; the head runs ClusterConfig.head_commands
+
+    @property
+    def market(self) -> Market:
+        spot = self.node_config.get("InstanceMarketOptions", {}).get("MarketType") == "spot"
+        return Market.SPOT if spot else Market.ON_DEMAND
+
+
+@dataclass(frozen=True)
+class Auth:
+    ssh_user: str = "ubuntu"
+    ssh_private_key: str | None = None  # an absolute path on the laptop
+    ssh_public_key: str | None = None
+    ssh_proxy_command: str | None = None
+    ssh_proxy_use_node_id: bool = False
+
+
+@dataclass(frozen=True)
+class ProviderConfig:
+    type: Literal["aws", "embedded", "local"]
+    region: str = ""
+    zones: tuple[str, ...] = ()  # in order of preference
+    cache_stopped_nodes: bool = True  # always false but on aws
+    use_internal_ips: bool = False
+    use_external_head_ip: bool = False
+    security_group_name: str | None = None
+    ip_permissions: tuple[Mapping[str, Any], ...] = ()
+    key_name: str | None = None  # provider.key_pair.key_name
+    aws_credentials: Mapping[str, str] = field(default_factory=dict, repr=False)  # never sent to a node
+    ssh_cidrs: tuple[str, ...] = ("0.0.0.0/0",)
+    head_policies: tuple[str, ...] = ()
+    worker_policies: tuple[str, ...] = ()
+    head_ip: str | None = None
+    external_head_ip: str | None = None
+    worker_ips: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_hours: float | None = None
+    max_cost_usd: float | None = None
+    idle_minutes: float | None = None
+    orphan_minutes: float = DEFAULT_ORPHAN_MINUTES
+
+
+@dataclass(frozen=True)
+class FileRules:
+    """What travels to the nodes."""
+
+    mounts: Mapping[str, str] = field(default_factory=dict)  # remote path as written: absolute local path
+    synced: tuple[str, ...] = ()  # cluster_synced_files
+    continuous: bool = False
+    exclude: tuple[str, ...] = ()
+    filters: tuple[str, ...] = ()  # names of per-directory ignore files
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """Travels to the head through `muster.records`, so every field is a plain value."""
+
+    name: str
+    provider: ProviderConfig
+    node_types: Mapping[str, NodeType] = field(default_factory=dict)  # in the file's order, the head's included
+    head_type: str = ""
+    head_commands: Commands = Commands()
+    auth: Auth = Auth()
+    engine: Literal["ray", "none"] = "ray"
+    token_auth: bool = True  # false for auth_mode: disabled
+    min_workers: int = 0  # a floor for the whole cluster
+    max_workers: int = 2
+    initial_workers: int = 0  # launched by the first `up`, then free to go when idle
+    upscaling_speed: float | None = None  # None: no throttle
+    target_utilization_fraction: float | None = None
+    files: FileRules = FileRules()
+    limits: Limits = Limits()
+    use_baked_image: bool = False
+    replace_outdated_workers: bool = True  # false for provider.disable_launch_config_check
+
+    @property
+    def worker_types(self) -> tuple[NodeType, ...]:
+        return tuple(node_type for node_type in self.node_types.values() if node_type.max_workers > 0)

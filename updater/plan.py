@@ -1,0 +1,123 @@
+"""What a node's agent is told, and what it answers. These travel as JSON, through `muster.records`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from muster.constants import REPORT_PERIOD_S, UNSTARTED_NODE_S
+from muster.model import Word
+from muster.schemas.config import Docker
+
+PLAN_VERSION = 1
+
+
+class Phase(Word):
+    PREPARATION = "preparation"  # Muster's own: waiting out cloud-init, and providing python, pip and docker
+    INITIALIZATION = "initialization"
+    CONTAINER = "container"
+    SETUP = "setup"
+    START = "start"
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    phase: Phase
+    command: str
+    fingerprint: str  # covers its text, the files that it watches and the steps before it
+    label: str = ""  # what to show, where the command is Muster's own
+    needs_head: bool = False  # a worker may not run it before the head has started
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All the steps of one kind of node. The same for every such node, and for every cluster with the same file."""
+
+    steps: tuple[PlannedStep, ...] = ()
+    docker: Docker | None = None
+    mounts: tuple[str, ...] = ()  # the targets to show inside the container
+
+
+@dataclass(frozen=True)
+class Safeguards:
+    """When a node ends itself."""
+
+    on_ec2: bool = False  # only then may it read instance metadata or power off; elsewhere it only leaves
+    orphan_s: float | None = None  # after a head that it once reached answers on no port, with no work and no login
+    unstarted_s: float | None = UNSTARTED_NODE_S  # with its start commands never finished, no step and no login
+    deadline: float | None = None  # epoch seconds, from limits.max_hours
+
+
+@dataclass(frozen=True)
+class Uplink:
+    """Where a worker sends its reports."""
+
+    host: str
+    port: int
+    secret: str = field(repr=False)
+    other_ports: tuple[int, ...] = (22,)  # an answer on any of these shows that the head is still there
+    period_s: float = REPORT_PERIOD_S
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    """Submitting a plan again changes nothing, but that a step that failed is tried again."""
+
+    id: str
+    node_id: str
+    recipe: Recipe
+    env: Mapping[str, str] = field(default_factory=dict)  # for every step; a change reruns nothing
+    start_env: Mapping[str, str] = field(default_factory=dict)  # for start steps too; a change reruns them
+    files: Mapping[str, str] = field(default_factory=dict, repr=False)  # by path under home, on host and in container
+    head_started: bool = True  # false: stop, as `waiting`, at the first unfinished step that needs the head
+    restart: bool = True  # false: start steps run only if they have not all finished since the machine booted
+    setup: bool = True  # false: a node that once finished its setup runs start steps only
+    # A token that the node has not seen before makes it forget that it ran those steps.
+    rerun_tokens: tuple[str, ...] = ()  # all steps
+    restart_tokens: tuple[str, ...] = ()  # start steps
+    leave_commands: tuple[str, ...] = ()  # run like start steps when the node leaves its cluster
+    work_patterns: tuple[str, ...] = ()  # regular expressions; a process whose command line matches is work
+    safeguards: Safeguards = Safeguards()
+    uplink: Uplink | None = None
+    version: int = PLAN_VERSION
+
+
+class Progress(Word):
+    EMPTY = "empty"  # no plan since the machine booted
+    RUNNING = "running"
+    WAITING = "waiting"
+    DONE = "done"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class StepReport:
+    phase: Phase
+    command: str  # the label, if it has one
+    number: int  # within its phase, from 1
+    of: int
+    started_at: float = 0.0
+    exit_code: int | None = None
+    output: str = ""  # its last lines
+    quiet_s: float = 0.0  # since it last wrote anything
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    progress: Progress
+    node_id: str = ""
+    plan_id: str = ""
+    step: StepReport | None = None  # the one that runs, waits or failed
+    steps_run: int = 0  # of the user's own steps, for this plan's id
+    steps_skipped: int = 0
+    phase_s: Mapping[str, float] = field(default_factory=dict)  # where this plan's time went
+    finished: tuple[str, ...] = ()  # the fingerprints of the steps that count as done now
+    start_stamp: str = ""  # new each time the start steps finish; empty while they have not, on this boot
+    ever_started: bool = False
+    cpu_fraction: float = 0.0
+    cpu_count: int = 0
+    disk_used_fraction: float = 0.0
+    logins: int = 0  # people attached, and commands from `exec` or `submit`, detached ones too
+    spot_notice_at: float | None = None  # when EC2 will take the machine, in epoch seconds
+    time: float = 0.0  # by the node's clock
+    version: int = PLAN_VERSION
