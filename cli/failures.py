@@ -1,0 +1,87 @@
+"""How a command's failure is shown: the cause, then the fix, then an exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+import click
+
+from muster.cli import output
+from muster.cli.views.problems import show_problems
+from muster.errors import ConfigError, Interrupted, MusterError, UsageError
+
+CLOSED_PIPE_CODE = 141  # as if ended by SIGPIPE
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.Exit:
+        raise
+    except BrokenPipeError:
+        _forget_stdout()
+        raise click.exceptions.Exit(CLOSED_PIPE_CODE) from None
+    except (KeyboardInterrupt, click.Abort) as interrupt:
+        number = interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT
+        output.say("Interrupted.")
+        _emit(MusterError(f"Interrupted by {signal.Signals(number).name}.", code="interrupted"))
+        raise click.exceptions.Exit(128 + number) from None
+    except Exception as raised:  # noqa: BLE001 - the last line of defence against a traceback
+        error = _expected(raised)
+        if output.settings.verbose and not isinstance(error, UsageError):
+            import traceback
+
+            output.say(traceback.format_exc())
+        show_error(error)
+        _emit(error)
+        raise click.exceptions.Exit(output.settings.own_failure_code or error.exit_code) from None
+
+
+def show_error(error: MusterError) -> None:
+    if isinstance(error, ConfigError):
+        show_problems(error.file, error.problems)
+        return
+    output.say(error.message, label="error:", color="red")
+    for line in output.clean(error.detail).splitlines():
+        output.say(line, label="  │", color="bright_black", wrap=False)
+    if error.hint:
+        output.say(error.hint, label="  fix:", color="cyan")
+
+
+def _expected(error: Exception) -> MusterError:
+    if isinstance(error, MusterError):
+        return error
+    if isinstance(error, click.UsageError):
+        path = error.ctx.command_path if error.ctx else "muster"
+        return UsageError(error.format_message(), f"`{path} --help` gives the options and an example.")
+    if isinstance(error, click.ClickException):
+        return MusterError(error.format_message())
+    if isinstance(error, OSError) and error.filename:
+        return MusterError(f"{error.filename}: {error.strerror}.", "Check the path and its permissions.")
+    hint = "This is a fault in Muster." + ("" if output.settings.verbose else " Add -v for the traceback.")
+    return MusterError(f"Unexpected {type(error).__name__}: {error}", hint, code="internal")
+
+
+def _emit(error: MusterError) -> None:
+    if not output.settings.json or output.settings.json_written:
+        return
+    body: dict[str, object] = {"code": error.code, "message": error.message, "hint": error.hint}
+    if error.detail:
+        body["detail"] = error.detail
+    if isinstance(error, ConfigError):
+        body["problems"] = error.problems
+    try:
+        output.emit_json({"error": body})
+    except BrokenPipeError:
+        _forget_stdout()
+
+
+def _forget_stdout() -> None:
+    """Python flushes once more at exit, and would complain of the closed pipe."""
+    with contextlib.suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

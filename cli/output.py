@@ -1,0 +1,154 @@
+"""Printing and asking. Results go to standard output, all else to standard error; rich is loaded only for views."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+import textwrap
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TextIO
+
+import click
+
+from muster.errors import UsageError
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.text import Text
+
+PIPED_WIDTH = 120
+
+_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][0-~]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass
+class Settings:
+    """What the command line asked of this run's output."""
+
+    json: bool = False
+    json_written: bool = False
+    verbose: bool = False
+    color: bool | None = None  # None: when it is a terminal
+    record: bool = False  # plain lines, even on a terminal
+    own_failure_code: int | None = None  # for commands whose other codes are the remote command's
+
+
+settings = Settings()
+
+
+def clean(value: object) -> str:
+    """Text that cannot drive a terminal. Of a line redrawn with carriage returns, the last drawing is kept."""
+    lines = _SEQUENCE.sub("", str(value)).split("\n")
+    return _CONTROL.sub("\ufffd", "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
+
+
+def text(value: object, style: str = "") -> Text:
+    """Anyone's words, for a rich view: never markup."""
+    from rich.text import Text
+
+    return Text(clean(value), style)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and not stream.closed and stream.isatty()
+
+
+def can_redraw(stream: TextIO) -> bool:
+    return is_terminal(stream) and not settings.record and os.environ.get("TERM") != "dumb"
+
+
+def has_color(stream: TextIO) -> bool:
+    if settings.color is not None:
+        return settings.color
+    return can_redraw(stream) and not os.environ.get("NO_COLOR")
+
+
+def console(*, err: bool = False) -> Console:
+    from rich.console import Console
+
+    stream = sys.stderr if err else sys.stdout
+    colored = has_color(stream)
+    return Console(
+        file=stream,
+        force_terminal=can_redraw(stream),
+        color_system="standard" if colored else None,
+        no_color=not colored,
+        width=None if is_terminal(stream) or "COLUMNS" in os.environ else PIPED_WIDTH,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def show(view: RenderableType, *, err: bool = False) -> None:
+    """Print a rich view, without the spaces that pad its lines."""
+    screen = console(err=err)
+    with screen.capture() as captured:
+        screen.print(view)
+    lines = "\n".join(line.rstrip() for line in captured.get().splitlines())
+    write_styled(lines, err=err)
+
+
+def write_styled(line: str, *, err: bool = False) -> None:
+    """Print what is already clean. A command outlives the reader of its progress, but not of its results."""
+    with contextlib.suppress(*([OSError] if err else [])):
+        click.echo(line, err=err, color=has_color(sys.stderr if err else sys.stdout))
+
+
+def result(value: object) -> None:
+    write_styled(clean(value))
+
+
+def say(message: str, *, label: str = "", color: str | None = None, wrap: bool = True) -> None:
+    """Progress or advice, with later lines indented past the label."""
+    indent = " " * (len(label) + 1) if label else ""
+    lines = clean(message).splitlines() or [""]
+    if wrap and is_terminal(sys.stderr):
+        width = max(shutil.get_terminal_size().columns - len(indent), 20)
+        folder = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+        lines = [part for line in lines for part in folder.wrap(line) or [""]]
+    start = click.style(label, fg=color, bold=True) + " " if label else ""
+    write_styled(start + f"\n{indent}".join(lines), err=True)
+
+
+def warn(message: str) -> None:
+    say(message, label="warning:", color="yellow")
+
+
+def emit_json(value: object, *, indent: int | None = 2) -> None:
+    """The one object of --json. Dataclasses and enums may be anywhere in it."""
+    from muster.records import to_plain
+
+    settings.json_written = True
+    click.echo(json.dumps(to_plain(value), indent=indent))
+
+
+def can_ask() -> bool:
+    return is_terminal(sys.stdin) and is_terminal(sys.stderr)
+
+
+def confirm(question: str, *, yes: bool = False, default: bool = False) -> bool:
+    if yes:
+        return True
+    if not can_ask():
+        raise UsageError(f"There is no terminal to ask on: {question}", "Add -y to agree.", code="needs_confirmation")
+    while True:
+        click.echo(f"{clean(question)} {'[Y/n]' if default else '[y/N]'} ", nl=False, err=True)
+        line = sys.stdin.readline()
+        answer = line.strip().lower()
+        if not line:
+            click.echo(err=True)
+            return False
+        if answer in ("", "y", "yes", "n", "no"):
+            return answer.startswith("y") if answer else default
+
+
+def ask_secret(question: str) -> str:
+    import getpass
+
+    return getpass.getpass(f"{clean(question)} ", stream=sys.stderr)
