@@ -1,0 +1,1 @@
+"""Decides what to buy and what to end, and carries it out."""

@@ -1,0 +1,1 @@
+"""What a user does to a cluster, as functions that report events."""

@@ -1,0 +1,175 @@
+"""The Python API. Each operation is imported when first used, which keeps short commands quick."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from muster.cluster.handle import AskPassphrase, Handle
+from muster.cluster.results import Confirm, DownResult, ExecResult, UpOptions, UpPlan, UpResult, agree
+from muster.errors import ConfigError, MusterError, UsageError
+from muster.model import Findings, Reporter, Status, ignore
+from muster.schemas.loading import Overrides, check, load_existing
+
+if TYPE_CHECKING:
+    from muster.providers.base import BakedImage
+
+_DEFAULTS = UpOptions()
+
+
+class Cluster:
+    """One cluster file. As a context manager: a new cluster that is always torn down."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        overrides: Overrides,
+        report: Reporter = ignore,
+        ask_passphrase: AskPassphrase | None = None,
+    ) -> None:
+        self._path = os.fspath(path)
+        self._overrides = overrides
+        self._report = report
+        self._ask_passphrase = ask_passphrase and functools.cache(ask_passphrase)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        variables: Mapping[str, str] | None = None,
+        min_workers: int | None = None,
+        max_workers: int | None = None,
+        report: Reporter = ignore,
+        ask_passphrase: AskPassphrase | None = None,
+    ) -> Cluster:
+        """The file is read when it is first needed. `report` receives progress, and `ask_passphrase` a key's path."""
+        return cls(path, Overrides(name, variables or {}, min_workers, max_workers), report, ask_passphrase)
+
+    @functools.cached_property
+    def handle(self) -> Handle:
+        """For reaching the running cluster, even if the file no longer validates."""
+        return Handle(load_existing(self._path, self._overrides), self._report, self._ask_passphrase)
+
+    @property
+    def name(self) -> str:
+        return self.handle.config.name
+
+    def plan(self, options: UpOptions = _DEFAULTS) -> UpPlan:
+        """What `up` would do. Changes nothing."""
+        from muster.cluster.up import plan
+
+        return plan(self._checked(launching=False), options)
+
+    def up(
+        self, options: UpOptions = _DEFAULTS, *, confirm: Confirm = agree, confirm_rollback: Confirm = agree
+    ) -> UpResult:
+        """Bring the cluster to its file. If interrupted, asks `confirm_rollback` whether to undo its launches."""
+        from muster.cluster.up import up
+
+        return up(self._checked(launching=True), options, confirm=confirm, confirm_rollback=confirm_rollback)
+
+    def down(
+        self,
+        *,
+        terminate: bool = False,
+        workers_only: bool = False,
+        keep_min_workers: bool = False,
+        confirm: Confirm = agree,
+    ) -> DownResult:
+        """`terminate` overrides cache_stopped_nodes. The result's `left` names what could not be removed."""
+        from muster.cluster.down import down
+
+        return down(
+            self.handle,
+            terminate=terminate,
+            workers_only=workers_only,
+            keep_min_workers=keep_min_workers,
+            confirm=confirm,
+        )
+
+    def status(self) -> Status:
+        from muster.cluster.status import status
+
+        return status(self.handle)
+
+    def watch_status(self, period_s: float = 1.0) -> Iterator[Status]:
+        """A new status every period, over one connection."""
+        from muster.cluster.status import watch_status
+
+        return watch_status(self.handle, period_s)
+
+    def scale(self, workers: Mapping[str, int]) -> Mapping[str, int]:
+        """Hold at least so many workers of each type; 0 lets go. Returns all that is now held."""
+        from muster.cluster.scale import scale
+
+        return scale(self.handle, workers)
+
+    def exec(self, command: str, *, node: str | None = None, check: bool = False) -> ExecResult:
+        """Run a shell command on the head, or on the node with this id, and collect its output."""
+        from muster.cluster.remote.execute import execute
+
+        stdout, stderr = bytearray(), bytearray()
+        code = execute(self.handle, command, node=node, stdout=stdout.extend, stderr=stderr.extend)
+        result = ExecResult(code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+        if check and code != 0:
+            raise MusterError(f"`{command}` exited with code {code}.", code="command_failed", detail=result.stderr)
+        return result
+
+    def run(
+        self,
+        command: str,
+        *,
+        stdout: Callable[[bytes], None],
+        stderr: Callable[[bytes], None],
+        stdin: BinaryIO | None = None,
+        fetch: Sequence[tuple[str, str]] = (),
+        options: UpOptions = _DEFAULTS,
+        confirm: Confirm = agree,
+    ) -> int:
+        """A new cluster, one command, its (remote, local) results, then a full teardown. Returns the exit code."""
+        from muster.cluster.remote.execute import execute
+        from muster.cluster.temporary import run
+
+        job = functools.partial(execute, command=command, stdout=stdout, stderr=stderr, stdin=stdin)
+        return run(self._checked(launching=True), job, fetch, options, confirm)
+
+    def bake(self, *, confirm: Confirm = agree) -> tuple[BakedImage, ...]:
+        """Make an image for each distinct setup in the file."""
+        from muster.cluster.bake import bake
+
+        return bake(self._checked(launching=True), confirm)
+
+    def iam_policy(self) -> dict[str, Any]:
+        """The least that a user of this file must be allowed."""
+        from muster.providers.aws.policies import user_policy
+
+        config = self._checked(launching=False).config
+        if config.provider.type != "aws":
+            raise UsageError(f"The {config.provider.type} provider needs no IAM policy.")
+        return user_policy(config)
+
+    def __enter__(self) -> Cluster:
+        from muster.cluster.temporary import start
+
+        self.handle = start(self._checked(launching=True), _DEFAULTS, agree)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        from muster.cluster.temporary import finish
+
+        finish(self.handle)
+
+    def _checked(self, *, launching: bool) -> Handle:
+        checked = check(self._path, self._overrides, launching=launching)
+        if checked.config is None:
+            raise ConfigError(checked.file, checked.problems)
+        if checked.problems:
+            self._report(Findings(checked.file, checked.problems))
+        return Handle(checked.config, self._report, self._ask_passphrase)

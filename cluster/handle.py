@@ -1,0 +1,210 @@
+"""Finding a cluster's nodes and reaching them from the laptop."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from muster.cluster.store import Store
+from muster.constants import KNOWN_HEAD_TIMEOUT_S, SSH_CONNECT_TIMEOUT_S
+from muster.errors import MusterError, NoSuchCluster, NotReady, Unreachable, UsageError
+from muster.model import Instance, Power, Reporter, Role, ignore
+from muster.providers import open_provider
+from muster.schemas.config import ClusterConfig, Docker
+from muster.updater.transport.base import Transport
+
+if TYPE_CHECKING:
+    from muster.providers.base import Account
+    from muster.updater.transport.keys import LoginKey
+
+AskPassphrase = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Link:
+    """An open connection to a node."""
+
+    instance: Instance
+    transport: Transport
+
+
+def pick_head(instances: Sequence[Instance]) -> Instance | None:
+    """A running head before a stopped one; of several, the one that has been set up, then the oldest."""
+    heads = [i for i in instances if i.role is Role.HEAD and (i.alive or i.parked)]
+    return min(heads, key=lambda head: (not head.alive, not head.host_key, head.launched_at), default=None)
+
+
+class Handle:
+    def __init__(
+        self, config: ClusterConfig, report: Reporter = ignore, ask_passphrase: AskPassphrase | None = None
+    ) -> None:
+        self.config = config
+        self.report = report
+        self.store = Store(config)
+        self._ask_passphrase = ask_passphrase
+        self._lock = threading.Lock()
+        self._provider: Account | None = None
+        self._login_key: LoginKey | None = None
+
+    @property
+    def provider(self) -> Account:
+        with self._lock:
+            if self._provider is None:
+                self._provider = open_provider(self.config, self.store.folder)
+            return self._provider
+
+    def instances(self) -> list[Instance]:
+        """The running and stopped ones, the head first."""
+        found = [i for i in self.provider.list_instances() if i.alive or i.parked]
+        return sorted(found, key=lambda i: (i.role is not Role.HEAD, i.node_type, i.launched_at, i.id))
+
+    def find_head(self, instances: Sequence[Instance] | None = None) -> Instance:
+        """The running head."""
+        instances = self.instances() if instances is None else instances
+        head = pick_head(instances)
+        if not instances:
+            raise self.no_such_cluster()
+        if head is None or head.parked:
+            state = "has no head" if head is None else "is stopped"
+            raise NotReady(f"Cluster {self.config.name} {state}.", "Start it with `muster up`.")
+        return head
+
+    def no_such_cluster(self) -> NoSuchCluster:
+        place = f" in {self.config.provider.region}" if self.config.provider.region else ""
+        return NoSuchCluster(f"There is no cluster named {self.config.name}{place}.", "Start it with `muster up`.")
+
+    def address(self, instance: Instance) -> str | None:
+        """The address that the file says to use from outside; None until the node has it."""
+        provider = self.config.provider
+        if provider.type != "aws":
+            return instance.public_ip or instance.private_ip
+        external_head = instance.role is Role.HEAD and provider.use_external_head_ip
+        return instance.private_ip if provider.use_internal_ips and not external_head else instance.public_ip
+
+    def head_host(self, head: Instance) -> str | None:
+        """What SSH dials for the head."""
+        auth = self.config.auth
+        if auth.ssh_proxy_command:
+            return head.id if auth.ssh_proxy_use_node_id else self.address(head) or head.private_ip
+        return self.address(head)
+
+    def docker_for(self, instance: Instance) -> Docker | None:
+        if instance.role is Role.HEAD:
+            return self.config.head_commands.docker
+        node_type = self.config.node_types.get(instance.node_type)
+        return node_type.commands.docker if node_type else None
+
+    @property
+    def login_key_path(self) -> Path | None:
+        """None where ssh-agent or the user's usual keys serve."""
+        if self.config.auth.ssh_private_key:
+            return Path(self.config.auth.ssh_private_key)
+        return self.store.login_key_file if self.config.provider.type == "aws" else None
+
+    def login_key(self) -> LoginKey:
+        if self._login_key is None:
+            self._login_key = self._load_login_key()
+        return self._login_key
+
+    def connect(
+        self, instance: Instance, *, via: Transport | None = None, timeout: float = SSH_CONNECT_TIMEOUT_S
+    ) -> Link:
+        """One attempt. A worker is reached `via` the head."""
+        if instance.home:
+            from muster.updater.transport.local import LocalTransport
+
+            return Link(instance, LocalTransport(Path(instance.home)))
+
+        from muster.updater.transport.ssh import SshTarget, connect
+
+        host = instance.private_ip if via else self.head_host(instance)
+        if host is None:
+            raise _no_address(instance)
+        pinned = tuple(key for key in (instance.host_key, instance.boot_key) if key)
+        target = SshTarget(
+            host,
+            self.config.auth.ssh_user,
+            self.login_key(),
+            pinned,
+            proxy_command=None if via else self.config.auth.ssh_proxy_command,
+            trust_first_use=self.config.provider.type == "local",
+        )
+        transport = connect(target, via=via, timeout=timeout)
+        if not pinned:
+            self.provider.record_host_key(instance.id, transport.host_key, keep_boot_key=False)
+            instance = dataclasses.replace(instance, host_key=transport.host_key)
+        return Link(instance, transport)
+
+    def connect_known_head(self) -> Link | None:
+        """Try where the head last was, without asking the cloud: its host key proves that it is the same machine."""
+        known = self.store.known_head()
+        if known is None or known.home or not known.host_key:
+            return None
+        timeout = SSH_CONNECT_TIMEOUT_S if self.config.auth.ssh_proxy_command else KNOWN_HEAD_TIMEOUT_S
+        try:
+            return self.connect(known, timeout=timeout)
+        except Unreachable:
+            return None
+
+    def connect_head(self) -> Link:
+        """The caller closes the link's transport."""
+        link = self.connect_known_head()
+        if link is None:
+            link = self.connect(self.find_head())
+            self.store.keep_head(link.instance)
+        return link
+
+    def find_node(self, name: str) -> Instance:
+        """A running node, by id or address, or `head`."""
+        instances = self.instances()
+        if name == "head" or not instances:
+            return self.find_head(instances)
+        running = [i for i in instances if i.alive]
+        found = next((i for i in running if name in (i.id, i.private_ip, i.public_ip)), None)
+        if found is None:
+            message = f"Cluster {self.config.name} has no running node {name}."
+            raise UsageError(message, "`muster status -v` lists its nodes.", code="no_such_node")
+        return found
+
+    @contextmanager
+    def reach(self, node: str | None = None) -> Iterator[Link]:
+        """A link to the head, or through it to the named node."""
+        wanted = None if node in (None, "head") else self.find_node(node or "")
+        head = self.connect_head()
+        with head.transport:
+            if wanted is None or wanted.id == head.instance.id:
+                yield head
+                return
+            link = self.connect(wanted, via=head.transport)
+            with link.transport:
+                yield link
+
+    def _load_login_key(self) -> LoginKey:
+        from muster.updater.transport.keys import agent_login_key, load_login_key
+
+        path = self.login_key_path
+        if path is None:
+            if key := agent_login_key():
+                return key
+            raise UsageError("No SSH key was found for these hosts.", "Set auth.ssh_private_key, or use ssh-agent.")
+        if path == self.store.login_key_file and not path.exists():
+            raise MusterError(
+                f"This machine does not have the SSH key of cluster {self.config.name}.",
+                f"Copy {path} from the machine that launched it. To share clusters, set auth.ssh_private_key.",
+                code="no_key",
+            )
+        return load_login_key(str(path), self._ask_passphrase)
+
+
+def _no_address(instance: Instance) -> NotReady:
+    if instance.power is Power.PENDING:
+        return NotReady(f"{instance.id} is still launching and has no address yet.", "Try again in a moment.")
+    return NotReady(
+        f"{instance.id} has no public address.",
+        "In a private subnet, set provider.use_internal_ips and reach it by VPN or auth.ssh_proxy_command.",
+    )

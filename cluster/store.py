@@ -1,0 +1,93 @@
+"""What the laptop keeps of a cluster: keys and caches."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import platformdirs
+
+from muster import records
+from muster.model import Instance
+from muster.schemas.config import ClusterConfig
+
+if TYPE_CHECKING:
+    from muster.autoscaler.monitor.protocol import Secrets
+
+T = TypeVar("T")
+
+_ACCOUNT_SETTINGS = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL", "AWS_CONFIG_FILE")
+
+
+def muster_home() -> Path:
+    return Path(os.environ.get("MUSTER_HOME") or platformdirs.user_data_dir("muster", appauthor=False)).absolute()
+
+
+@dataclass(frozen=True)
+class _KnownHead:
+    instance: Instance
+    account: str
+    version: int = 1
+
+
+class Store:
+    def __init__(self, config: ClusterConfig) -> None:
+        self._config = config
+        self.folder = muster_home() / (config.provider.region or config.provider.type) / config.name
+        self.login_key_file = self.folder / "login-key"
+        self.digests_file = self.folder / "digests.json"
+        self._secrets_file = self.folder / "secrets.json"
+        self._head_file = self.folder / "head.json"
+
+    def create_login_key(self) -> None:
+        from muster.updater.transport.keys import generate_key_pair
+
+        if not self.login_key_file.exists():
+            records.write_private(self.login_key_file, generate_key_pair().private.encode())
+
+    def known_secrets(self) -> Secrets | None:
+        from muster.autoscaler.monitor.protocol import Secrets
+
+        return _read(Secrets, self._secrets_file)
+
+    def new_secrets(self) -> Secrets:
+        from muster.autoscaler.monitor.protocol import Secrets
+        from muster.updater.transport.keys import generate_key_pair
+
+        pair = generate_key_pair()
+        fresh = Secrets(secrets.token_hex(32), secrets.token_hex(32), pair.private, pair.public)
+        self.keep_secrets(fresh)
+        return fresh
+
+    def keep_secrets(self, value: Secrets) -> None:
+        records.write_private(self._secrets_file, records.dumps(value))
+
+    def known_head(self) -> Instance | None:
+        """The head as last seen with these credentials. Another account may have a cluster of the same name."""
+        known = _read(_KnownHead, self._head_file)
+        return known.instance if known and known.account == self._account() else None
+
+    def keep_head(self, head: Instance) -> None:
+        records.write_private(self._head_file, records.dumps(_KnownHead(head, self._account())))
+
+    def forget_head(self) -> None:
+        self._head_file.unlink(missing_ok=True)
+
+    def forget_cluster(self) -> None:
+        """The login key stays: a cluster of this name in another account may rely on it."""
+        self.forget_head()
+        self._secrets_file.unlink(missing_ok=True)
+
+    def _account(self) -> str:
+        settings = [os.environ.get(name) for name in _ACCOUNT_SETTINGS]
+        return records.fingerprint(settings, self._config.provider.aws_credentials.get("aws_access_key_id"))
+
+
+def _read(kind: type[T], path: Path) -> T | None:
+    try:
+        return records.loads(kind, path.read_bytes())
+    except (OSError, ValueError, TypeError, AttributeError):
+        return None
