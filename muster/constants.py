@@ -20,6 +20,15 @@ LAUNCH_VISIBLE_WITHIN_S = 300.0  # EC2 may leave a new instance out of listings 
 # Transport and files
 
 SSH_CONNECT_TIMEOUT_S = 10.0
+SSH_PING_AFTER_S = 5.0  # of silence
+SSH_PING_DEADLINE_S = 25.0  # for the answer; then the node counts as vanished
+SSH_MAX_SESSIONS = 10  # sshd's default
+SSH_SESSION_WAIT_S = 120.0  # for one of them to come free
+SSH_WINDOW_BYTES = 16 * 2**20
+SSH_PACKET_BYTES = 128 * 2**10
+PROCESS_EXIT_WAIT_S = 1.0  # for a local command that was told to end
+HOST_KEY_STEP_S = 60.0
+TRANSFER_REPORT_PERIOD_S = 0.2
 
 # The node's agent
 

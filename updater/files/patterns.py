@@ -1,0 +1,119 @@
+"""rsync's exclude patterns, which differ from git's. Also runs on nodes: see `bundle`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_TOKEN = re.compile(rb"\*+|\?|\\.|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|.", re.DOTALL)
+_MEMBER = re.compile(rb"\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", re.DOTALL)
+_NEVER = b"(?!)"
+_CLASSES = {
+    b"alnum": b"a-zA-Z0-9",
+    b"alpha": b"a-zA-Z",
+    b"blank": rb" \t",
+    b"cntrl": rb"\x00-\x1f\x7f",
+    b"digit": b"0-9",
+    b"graph": b"!-~",
+    b"lower": b"a-z",
+    b"print": b" -~",
+    b"punct": rb"!-/:-@\[-`{-~",
+    b"space": rb"\s",
+    b"upper": b"A-Z",
+    b"xdigit": b"0-9a-fA-F",
+}
+
+
+class _Rule(NamedTuple):
+    include: bool
+    folders_only: bool
+    by_name: bool  # it looks at the last part of the path alone
+    expression: bytes
+
+
+class Filter:
+    """Rules in order; the first that matches decides. Paths start at the root of the transfer."""
+
+    def __init__(self, rules: tuple[_Rule, ...] = ()) -> None:
+        self.rules = rules
+        self._tests = {folder: _compile(rules, folder) for folder in (False, True)}
+
+    @classmethod
+    def from_excludes(cls, patterns: Iterable[str]) -> Filter:
+        rules: list[_Rule] = []
+        for pattern in map(os.fsencode, patterns):
+            if pattern == b"!":
+                rules.clear()
+            elif pattern:
+                signed = pattern[:2] in (b"+ ", b"- ")
+                rules += _rules(pattern[2:] if signed else pattern, b"", include=pattern[:2] == b"+ ")
+        return cls(tuple(rules))
+
+    def with_ignore_file(self, text: bytes, prefix: bytes) -> Filter:
+        """Add the file found in the folder `prefix` (empty, or ending in a slash). Its lines can only exclude."""
+        lines = [line for line in re.split(b"[\r\n]", text) if line and line[:1] not in b"#;"]
+        return Filter(self.rules + tuple(rule for line in lines for rule in _rules(line, prefix, include=False)))
+
+    def excludes(self, path: bytes, name: bytes, is_folder: bool) -> bool:
+        for include, by_name, expression in self._tests[is_folder]:
+            if expression.fullmatch(name if by_name else path):
+                return not include
+        return False
+
+
+def _compile(rules: tuple[_Rule, ...], folder: bool) -> list[tuple[bool, bool, re.Pattern[bytes]]]:
+    """Neighbouring rules with the same verdict become one expression for names and one for paths."""
+    runs: list[tuple[bool, dict[bool, list[bytes]]]] = []
+    for rule in rules:
+        if folder or not rule.folders_only:
+            if not runs or runs[-1][0] != rule.include:
+                runs.append((rule.include, {}))
+            runs[-1][1].setdefault(rule.by_name, []).append(rule.expression)
+    return [
+        (include, by_name, re.compile(b"|".join(expressions), re.DOTALL))
+        for include, groups in runs
+        for by_name, expressions in groups.items()
+    ]
+
+
+def _rules(pattern: bytes, prefix: bytes, *, include: bool) -> list[_Rule]:
+    folders_only = len(pattern) > 1 and pattern.endswith(b"/")
+    pattern = pattern[:-1] if folders_only else pattern
+    by_name = b"/" not in pattern and b"**" not in pattern
+    start = b"" if by_name else b"(?:.*/)?"
+    if pattern.startswith(b"/"):
+        start, pattern = re.escape(prefix), pattern[1:]
+    elif pattern.startswith(b"**/"):
+        pattern = pattern[3:]  # it matches at the top too
+    if not re.search(rb"[*?\[]", pattern):  # then a backslash is an ordinary character
+        return [_Rule(include, folders_only, by_name, start + re.escape(pattern))]
+    rules = [_Rule(include, folders_only, by_name, start + _translate(pattern))]
+    if pattern.endswith(b"/***"):
+        rules.append(_Rule(include, True, False, start + _translate(pattern[:-4])))
+    return rules
+
+
+def _translate(pattern: bytes) -> bytes:
+    return b"".join(map(_translate_token, _TOKEN.findall(pattern)))
+
+
+def _translate_token(token: bytes) -> bytes:
+    if token.startswith(b"*"):
+        return b"[^/]*" if token == b"*" else b".*"
+    if token == b"?":
+        return b"[^/]"
+    if token in (b"[", b"\\"):  # left open
+        return _NEVER
+    return _translate_set(token[1:-1]) if token.startswith(b"[") else re.escape(token[-1:])
+
+
+def _translate_set(body: bytes) -> bytes:
+    negated = body[:1] in (b"!", b"^")
+    members = b""
+    for name, low, high in _MEMBER.findall(body[1:] if negated else body):
+        if name and name not in _CLASSES:
+            return _NEVER
+        members += _CLASSES[name] if name else b"\\x%02x-\\x%02x" % (low[-1], max(low[-1], (high or low)[-1]))
+    return b"(?!/)[" + (b"^" if negated else b"") + members + b"]" if members else _NEVER

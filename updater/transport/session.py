@@ -1,0 +1,183 @@
+"""Commands and tunnels on an SSH connection that has logged in."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import TYPE_CHECKING
+
+import paramiko
+
+from muster.constants import SSH_CONNECT_TIMEOUT_S, SSH_MAX_SESSIONS, SSH_SESSION_WAIT_S, SSH_WINDOW_BYTES
+from muster.errors import Obstacle, Unreachable
+from muster.updater.transport.base import Completed, Process, Stream, Terminal, Transport
+from muster.updater.transport.link import Link
+from muster.updater.transport.running import run_to_end
+
+if TYPE_CHECKING:
+    from paramiko.buffered_pipe import BufferedPipe
+
+    from muster.updater.transport.proxy import Proxy
+
+FAILURES = (paramiko.SSHException, OSError, EOFError)
+_READ_BYTES = SSH_WINDOW_BYTES // 4
+_WRITE_BYTES = 32 * 1024  # the most that sshd takes in a packet
+_SESSION_POLL_S = 0.02
+
+
+class SshTransport(Transport):
+    def __init__(self, link: Link, host: str, host_key: str, proxy: Proxy | None) -> None:
+        self.host = host
+        self.host_key = host_key  # the one presented, as "type base64"
+        self._link = link
+        self._proxy = proxy
+        self._lock = threading.Lock()
+        self._sessions: list[paramiko.Channel] = []
+        self._opening = 0
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._link.is_active())
+
+    def spawn(self, command: str, *, terminal: Terminal | None = None) -> Process:
+        return self._spawn(command, terminal, SSH_SESSION_WAIT_S)
+
+    def run(self, command: str, *, stdin: bytes = b"", timeout: float | None = 60.0) -> Completed:
+        process = self._spawn(command, None, SSH_SESSION_WAIT_S if timeout is None else timeout)
+        return run_to_end(process, stdin, timeout, self.host)
+
+    def tunnel(self, host: str, port: int, timeout: float = SSH_CONNECT_TIMEOUT_S) -> Stream:
+        try:
+            stream: Stream = self._link.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=timeout)
+        except FAILURES:
+            if not self.connected:
+                raise self.lost() from None
+            reason = self._link.refusal() or "no answer"
+            barred = reason == "open failed" or "prohibited" in reason
+            raise Unreachable(
+                f"{self.host} could not connect to {host} port {port}: {reason}.",
+                f"sshd on {self.host} must have AllowTcpForwarding on." if barred else "",
+                obstacle=Obstacle.REFUSED if barred or "refused" in reason else Obstacle.TIMED_OUT,
+            ) from None
+        return stream
+
+    def close(self) -> None:
+        self._link.close()
+        self._link.wire.close()
+        if self._proxy:
+            self._proxy.close()
+
+    def lost(self) -> Unreachable:
+        what = "stopped answering" if self._link.wire.expired else "was lost"
+        said = self._proxy.complaints() if self._proxy else ""
+        return Unreachable(
+            f"The connection to {self.host} {what}." + (f" The proxy command said: {said}" if said else ""),
+            "The network dropped, or the machine ended, restarted or ran out of memory.",
+            obstacle=Obstacle.DROPPED,
+        )
+
+    def _spawn(self, command: str, terminal: Terminal | None, patience: float) -> Process:
+        deadline = time.monotonic() + patience
+        while (channel := self._open_session(deadline)) is None:
+            if time.monotonic() > deadline:
+                message = f"sshd on {self.host} had no free session for {patience:g} s."
+                raise Unreachable(message, "Raise MaxSessions in its sshd_config.", obstacle=Obstacle.TIMED_OUT)
+            time.sleep(_SESSION_POLL_S)
+        try:
+            if terminal:
+                channel.get_pty(terminal.name, terminal.columns, terminal.rows)
+            channel.exec_command(command.encode(errors="surrogateescape"))
+        except FAILURES:
+            if not self.connected:
+                raise self.lost() from None
+            _close(channel)
+            message = f"sshd on {self.host} refused to run a command{' in a terminal' if terminal else ''}."
+            raise Unreachable(message, "Check its sshd_config and free memory.", obstacle=Obstacle.REFUSED) from None
+        return _SshProcess(channel, self)
+
+    def _open_session(self, deadline: float) -> paramiko.Channel | None:
+        """None while sshd has no room. It may allow fewer sessions than its default."""
+        with self._lock:
+            self._sessions = [session for session in self._sessions if not session.closed]
+            if len(self._sessions) + self._opening >= SSH_MAX_SESSIONS:
+                return None
+            self._opening += 1
+        channel: paramiko.Channel | None = None
+        try:
+            channel = self._link.open_session(timeout=max(deadline - time.monotonic(), SSH_CONNECT_TIMEOUT_S))
+        except FAILURES:
+            if not self.connected or self._link.refusal() is None:
+                raise self.lost() from None
+        finally:
+            with self._lock:
+                self._opening -= 1
+                self._sessions += [channel] if channel else []
+        return channel
+
+
+class _SshProcess:
+    def __init__(self, channel: paramiko.Channel, transport: SshTransport) -> None:
+        self._channel = channel
+        self._transport = transport
+        self._abandoned = False
+
+    def write(self, data: bytes) -> None:
+        try:
+            for start in range(0, len(data), _WRITE_BYTES):
+                piece = data[start : start + _WRITE_BYTES]
+                while piece:
+                    if not (sent := self._channel.send(piece)):
+                        raise EOFError
+                    piece = piece[sent:]
+        except FAILURES:
+            self._raise_if_lost()  # otherwise the command has stopped reading; its exit code tells the rest
+
+    def close_input(self) -> None:
+        with contextlib.suppress(*FAILURES):
+            self._channel.shutdown_write()
+
+    def read(self, timeout: float | None = None) -> bytes:
+        return self._read(self._channel.in_buffer, timeout)
+
+    def read_error(self, timeout: float | None = None) -> bytes:
+        return self._read(self._channel.in_stderr_buffer, timeout)
+
+    def resize(self, terminal: Terminal) -> None:
+        with contextlib.suppress(*FAILURES):
+            self._channel.resize_pty(terminal.columns, terminal.rows)
+
+    def wait(self) -> int:
+        code = self._channel.recv_exit_status()
+        self._raise_if_lost()
+        return code if code >= 0 else 255
+
+    def close(self) -> None:
+        self._abandoned = True
+        _close(self._channel)
+
+    def _read(self, buffer: BufferedPipe[bytes], timeout: float | None) -> bytes:
+        """Channel.recv, but with a timeout for each stream where the channel has one for all three."""
+        try:
+            data: bytes = buffer.read(_READ_BYTES, timeout)
+        except paramiko.buffered_pipe.PipeTimeout:
+            raise TimeoutError from None
+        if not data:
+            self._raise_if_lost()
+        elif room := self._channel._check_add_window(len(data)):  # type: ignore[attr-defined]
+            with contextlib.suppress(*FAILURES):
+                self._transport._link.widen(self._channel, room)
+        return data
+
+    def _raise_if_lost(self) -> None:
+        channel = self._channel
+        if channel.exit_status >= 0 or self._abandoned:
+            return
+        # sshd sends an exit status before it closes a channel; a dying link closes its channels first of all.
+        if channel.closed or not self._transport.connected:
+            raise self._transport.lost()
+
+
+def _close(channel: paramiko.Channel) -> None:
+    with contextlib.suppress(*FAILURES):
+        channel.close()

@@ -1,0 +1,177 @@
+"""One attempt to reach a node over SSH, and the likely cause when it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import socket
+import time
+from dataclasses import dataclass
+
+import paramiko
+
+from muster.constants import SSH_CONNECT_TIMEOUT_S
+from muster.errors import Obstacle, Unreachable
+from muster.updater.transport.base import Stream, Transport
+from muster.updater.transport.keys import LoginKey
+from muster.updater.transport.known_hosts import key_fingerprint, known_host_keys
+from muster.updater.transport.link import Link, Wire
+from muster.updater.transport.proxy import Proxy, expand_proxy_command
+from muster.updater.transport.session import FAILURES, SshTransport
+
+__all__ = ["SshTarget", "SshTransport", "connect"]
+
+_BOOTING = "The machine is probably still booting."
+_NO_LOGINS_YET = ("pam_nologin", "System is booting up", "System is going down")
+
+
+@dataclass(frozen=True)
+class SshTarget:
+    host: str
+    user: str
+    key: LoginKey
+    host_keys: tuple[str, ...]  # any one of them will do
+    port: int = 22
+    proxy_command: str | None = None
+    trust_first_use: bool = False  # with no host_keys: go by known_hosts, or else take the key presented
+
+
+def connect(target: SshTarget, *, via: Transport | None = None, timeout: float = SSH_CONNECT_TIMEOUT_S) -> SshTransport:
+    """`via` makes the TCP connection, in place of this machine or the proxy command."""
+    trusted, revoked = _expected_keys(target)
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as undo:
+        proxy = None
+        if target.proxy_command and via is None:
+            proxy = Proxy(expand_proxy_command(target.proxy_command, target.host, target.port, target.user))
+            undo.callback(proxy.close)
+        wire = Wire(proxy.socket if proxy else _dial(target, via, timeout), deadline)
+        undo.callback(wire.close)
+        link = Link(wire)
+        undo.callback(link.close)
+        try:
+            host_key = _verify_host(link, target, trusted, revoked)
+            _log_in(link, target)
+        except FAILURES as error:
+            undo.close()
+            raise _no_handshake(target, wire, proxy, error) from None
+        wire.keep_alive(link.ping)
+        undo.pop_all()
+    return SshTransport(link, target.host, host_key, proxy)
+
+
+def _expected_keys(target: SshTarget) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    if pinned := tuple(" ".join(key.split()[:2]) for key in target.host_keys if key.strip()):
+        return pinned, ()
+    if target.trust_first_use:
+        return known_host_keys(target.host, target.port)
+    raise Unreachable(
+        f"No host key is on record for {target.host}, so Muster cannot tell that it is the right machine.",
+        "Its tags may have been edited. Replace the node.",
+        obstacle=Obstacle.HOST_KEY_CHANGED,
+    )
+
+
+def _dial(target: SshTarget, via: Transport | None, timeout: float) -> Stream:
+    try:
+        if isinstance(via, SshTransport):
+            return via.tunnel(target.host, target.port, timeout)
+        if via:
+            return via.tunnel(target.host, target.port)
+        stream = socket.create_connection((target.host, target.port), timeout)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    except Unreachable as error:
+        likely = _BOOTING if error.obstacle is Obstacle.REFUSED else _silence_hint(target, direct=False)
+        raise Unreachable(error.message, error.hint or likely, obstacle=error.obstacle) from None
+    except (socket.gaierror, UnicodeError):
+        message = f"The name {target.host} does not resolve."
+        raise Unreachable(message, "Check its spelling, and your DNS or VPN.", obstacle=Obstacle.TIMED_OUT) from None
+    except ConnectionError:
+        message = f"{target.host} refused the connection on port {target.port}."
+        raise Unreachable(message, _BOOTING, obstacle=Obstacle.REFUSED) from None
+    except OSError as error:
+        message = f"No answer from {target.host} on port {target.port}: {error.strerror or 'timed out'}."
+        raise Unreachable(message, _silence_hint(target, direct=True), obstacle=Obstacle.TIMED_OUT) from None
+    return stream
+
+
+def _silence_hint(target: SshTarget, *, direct: bool) -> str:
+    hint = f"If it is past booting, check that its security group lets port {target.port} in"
+    if not direct:
+        return f"{hint} from the head."
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(target.host).is_private:
+            return f"{hint}. This is a private address: from outside its network, use a VPN or auth.ssh_proxy_command."
+    return f"{hint} from here (provider.ssh_cidrs), and that its subnet has a route to the internet."
+
+
+def _verify_host(link: Link, target: SshTarget, trusted: tuple[str, ...], revoked: tuple[str, ...]) -> str:
+    options = link.get_security_options()
+    kinds = {key.split()[0] for key in trusted}
+    # Others stay on offer, last, so that a machine without the pinned kind is reported with the key that it has.
+    options.key_types = sorted(
+        options.key_types, key=lambda name: ("ssh-rsa" if name.startswith("rsa-sha2") else name) not in kinds
+    )
+    link.start_client()
+    key = link.get_remote_server_key()
+    presented = f"{key.get_name()} {key.get_base64()}"
+    if presented not in revoked and (presented in trusted or not trusted):
+        return presented
+    if any(key.strip() for key in target.host_keys):
+        hint = (
+            "Another machine may have taken its address, its keys may have been made anew, or someone may be "
+            "intercepting the connection. Nothing was sent to it. If the change is yours, replace the node."
+        )
+    else:
+        hint = f"It disagrees with ~/.ssh/known_hosts. If the machine was reinstalled: ssh-keygen -R {target.host}"
+    message = f"{target.host} presented the host key {key_fingerprint(presented)}, which is not the one on record."
+    raise Unreachable(message, hint, obstacle=Obstacle.HOST_KEY_CHANGED)
+
+
+def _log_in(link: Link, target: SshTarget) -> None:
+    rejected = False
+    for signer in target.key.signers:
+        try:
+            link.auth_publickey(target.user, signer)
+        except paramiko.AuthenticationException:
+            if not link.is_active():
+                break
+            rejected = True
+        except FAILURES:
+            if not rejected:  # after some rejections, sshd's hanging up is one more
+                _raise_if_booting(link, target)
+                raise
+            break
+        if link.is_authenticated():
+            return
+    _raise_if_booting(link, target)
+    if not rejected and not link.is_active():
+        raise EOFError
+    raise Unreachable(
+        f"{target.host} rejected {target.key.origin} for the user {target.user}.",
+        "Check auth.ssh_user (ubuntu on Ubuntu, ec2-user on Amazon Linux, admin on Debian) and that the key is the "
+        "one that the machine was launched with. A machine that is still booting may not have the key yet.",
+        obstacle=Obstacle.KEY_REJECTED,
+    )
+
+
+def _raise_if_booting(link: Link, target: SshTarget) -> None:
+    banner = (getattr(link.auth_handler, "banner", None) or b"").decode(errors="replace")
+    if any(sign in banner for sign in _NO_LOGINS_YET):
+        raise Unreachable(f"{target.host} does not allow logins yet.", _BOOTING, obstacle=Obstacle.REFUSED)
+
+
+def _no_handshake(target: SshTarget, wire: Wire, proxy: Proxy | None, error: Exception) -> Unreachable:
+    if proxy and not wire.heard:
+        what = "got no answer from" if wire.expired else "ended without reaching"
+        said = proxy.complaints()
+        return Unreachable(
+            f"The proxy command {what} {target.host}" + (f": {said}" if said else "."),
+            "The machine may still be booting. If this lasts, try auth.ssh_proxy_command by hand.",
+            obstacle=Obstacle.TIMED_OUT if wire.expired else Obstacle.REFUSED,
+        )
+    if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
+        message = f"sshd on {target.host} has no algorithm in common with Muster: {error}."
+        return Unreachable(message, "Use an image with OpenSSH 7.2 or later.", obstacle=Obstacle.REFUSED)
+    what = "did not finish the SSH handshake in time" if wire.expired else "broke off the SSH handshake"
+    return Unreachable(f"{target.host} {what}.", _BOOTING, obstacle=Obstacle.REFUSED)
