@@ -15,6 +15,14 @@ DEFAULT_ORPHAN_MINUTES = 15.0
 
 # Providers
 
+FILE_LOCK_POLL_S = 0.02
+REGISTRY_LOCK_WAIT_S = 30.0
+LOCAL_TOKENS_KEPT = 100  # launch tokens remembered for each existing host
+EMBEDDED_ENDED_LISTED_S = 3600.0
+EMBEDDED_KILL_GRACE_S = 2.0  # between SIGTERM and SIGKILL
+EMBEDDED_KILL_WAIT_S = 30.0
+EMBEDDED_OBJECT_STORE_BYTES = 200 * 2**20
+EMBEDDED_PORTS = range(20000, 32768)  # above Ray's worker ports, below those that the system hands out
 LAUNCH_VISIBLE_WITHIN_S = 300.0  # EC2 may leave a new instance out of listings for this long
 
 # Transport and files
@@ -36,6 +44,14 @@ REPORT_PERIOD_S = 5.0
 UNSTARTED_NODE_S = 30 * 60.0
 
 # Engines
+
+RAY_PORT = 6379
+RAY_LOAD_PERIOD_MS = 100  # how often Ray gathers pending demand; its own default is 1,000
+ENGINE_CALL_TIMEOUT_S = 5.0
+ENGINE_RECONNECT_MS = 500  # the longest wait between attempts to reach a restarting Ray
+ENGINE_FAILURES_SHOWN = 20  # all that `ray status` prints
+LEAVE_GRACE_S = 5  # between SIGTERM and SIGKILL when a node leaves its cluster
+IDLE_CPU_FRACTION = 0.05  # with `engine: none`, a node below this is idle
 
 # The planner
 

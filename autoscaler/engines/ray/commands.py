@@ -1,0 +1,87 @@
+"""Finds and edits `ray start` in shell text, leaving every other character as it is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_GAP = r"(?:[ \t]|\\\r?\n)+"
+_PROGRAM = r"""(?:(?<![\w.-])ray|ray\.scripts\.scripts|\$\{?RAY(?:_(?:BIN|CMD|EXE|PATH))?\}?|which ray[)`])["']?"""
+_START = re.compile(rf"{_PROGRAM}(?:{_GAP}--logging-\w+(?:=|{_GAP})\S+)*{_GAP}start(?![\w-])")
+# One piece of a command's arguments: a quoted string, a substitution, a redirection, an escape or a plain character.
+_ARGUMENTS = re.compile(
+    r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|[<>]&|&>|\\\r?\n|\\.|(?<!\s)#|[^;&|\n#)'"])*""",
+    re.DOTALL,
+)
+_BLOCK = re.compile(r"[ \t]*(?<![\w-])--block(?![\w=-])")
+_SUPERVISED = re.compile(r"\b(?:ExecStart|systemd-run|tmux|screen|(?:docker|podman)\s+run|command\s*=)")
+_PORT = re.compile(rf"""(?<![\w-])--port(?:=|{_GAP})["']?(?:(\d+)|\$\{{?(\w+)(?::?-(\d+))?)""")
+
+
+@dataclass(frozen=True)
+class _Call:
+    before: str  # its line, up to the program's name
+    at: int  # where its arguments begin
+    arguments: str
+
+    @property
+    def end(self) -> int:
+        return self.at + len(self.arguments)
+
+    def has(self, flag: str) -> bool:
+        return re.search(rf"(?<![\w-]){flag}(?![\w-])", self.arguments) is not None
+
+
+def starts_ray(text: str, *, head: bool) -> bool:
+    return any(call.has("--head") or not head for call in _calls(text))
+
+
+def only_stops_ray(text: str) -> bool:
+    return re.fullmatch(r"\s*ray stop(?: +-[\w=-]+)*\s*", text) is not None
+
+
+def without_monitor(text: str) -> str:
+    for call in reversed(list(_calls(text))):
+        if call.has("--head") and not call.has("--no-monitor"):
+            text = f"{text[: call.at]} --no-monitor{text[call.at :]}"
+    return text
+
+
+def unblocked(text: str) -> str:
+    """Without --block, but where something other than the step itself waits on the command."""
+    for call in reversed(list(_calls(text))):
+        in_background = re.match(r"&(?!&)", text[call.end :])
+        if not in_background and not _SUPERVISED.search(call.before):
+            text = text[: call.at] + _BLOCK.sub("", call.arguments) + text[call.end :]
+    return text
+
+
+def head_port(text: str) -> int | None:
+    """The last head's --port, where it is a number or a variable that the same text sets."""
+    heads = [call for call in _calls(text) if call.has("--head")]
+    option = _PORT.search(heads[-1].arguments) if heads else None
+    if option is None:
+        return None
+    number, variable, fallback = option.groups()
+    assigned = re.findall(rf"""\b{variable}=["']?(\d+)""", text[: heads[-1].at]) if variable else []
+    return int(number or (assigned[-1] if assigned else fallback) or 0) or None
+
+
+def _calls(text: str) -> Iterator[_Call]:
+    for start in _START.finditer(text):
+        before = text[: start.start()].replace("\\\n", " ").rpartition("\n")[2]
+        arguments = _ARGUMENTS.match(text, start.end(), _end_of_quote(text, before, start.end()))
+        if arguments and not before.lstrip().startswith("#"):
+            yield _Call(before, start.end(), arguments.group())
+
+
+def _end_of_quote(text: str, before: str, position: int) -> int:
+    """Where the string closes that holds the command, as in `bash -c '...'`."""
+    for quote in "'\"":
+        program_is_quoted = re.search(rf"{quote}\s+start$", text[:position])
+        if before.count(quote) % 2 and not program_is_quoted:
+            closing = re.compile(rf"(?<!\\){quote}").search(text, position)
+            if closing:
+                return closing.start()
+    return len(text)

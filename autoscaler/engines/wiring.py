@@ -1,0 +1,162 @@
+"""What a node needs in order to join its engine. The laptop uses this too, so it stays light."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.resources import files as package_files
+
+from muster.autoscaler.engines.base import NodeWiring
+from muster.autoscaler.engines.ray import commands as ray_commands
+from muster.constants import LEAVE_GRACE_S, RAY_LOAD_PERIOD_MS, RAY_PORT
+from muster.model import Instance, Resources, Role
+from muster.records import fingerprint
+from muster.schemas.config import ClusterConfig, Commands, Step
+from muster.updater.paths import NODE_DIR
+
+ENGINE_DIR = f"{NODE_DIR}/engine"
+TOKEN_FILE = ".ray/auth_token"
+START_MARK = "MUSTER_STARTED"  # inherited by all that the start commands leave running
+
+# Ray names a worker process after its task or actor. The exceptions are spare workers and Ray's own services.
+RAY_WORK = (
+    r"^ray::(?!(?:IDLE|SPILL|RESTORE|DELETE)(?:_\w+Worker)?\s*$"
+    r"|(?:DashboardAgent|RuntimeEnvAgent|_StatsActor|_?AutoscalingRequester|_AutoscalingCoordinatorActor)\b)"
+)
+
+
+def wire_node(
+    config: ClusterConfig,
+    instance: Instance,
+    *,
+    resources: Resources,
+    labels: Mapping[str, str],
+    head_ip: str,
+    token: str,
+    usage_stats: bool | None,
+) -> NodeWiring:
+    """`usage_stats` of None leaves that choice to Ray."""
+    mark = f"{config.name}/{instance.id}"
+    leave = f"{ENGINE_DIR}/leave.sh"
+    plain = NodeWiring(
+        env={
+            "MUSTER_CLUSTER": config.name,
+            "MUSTER_HEAD_IP": head_ip,
+            "MUSTER_NODE_ID": instance.id,
+            "MUSTER_NODE_ROLE": instance.role.value,
+            "MUSTER_NODE_TYPE": instance.node_type,
+            "RAY_HEAD_IP": head_ip,
+        },
+        start_env={START_MARK: mark, "MUSTER_HEAD_IP": head_ip, "RAY_HEAD_IP": head_ip},
+        files={leave: _shipped("leave.sh")},
+        leave_commands=(f"env -u {START_MARK} bash ~/{leave} {shlex.quote(f'{START_MARK}={mark}')} {LEAVE_GRACE_S}",),
+    )
+    if config.engine == "none":
+        return plain
+    return replace(
+        plain,
+        env={**plain.env, **_ray_settings(config, usage_stats)},
+        start_env={
+            **plain.start_env,
+            **_ray_identity(config, instance),
+            **_ray_overrides(config, resources, labels),
+            # Ray reads its token once, so another token needs a restart.
+            "MUSTER_AUTH": fingerprint(token)[:8] if config.token_auth else "disabled",
+        },
+        files={**plain.files, **_ray_files(config, token)},
+        work_patterns=(RAY_WORK,),
+    )
+
+
+def adapt_commands(config: ClusterConfig, commands: Commands, role: Role) -> Commands:
+    """Keep Ray's own autoscaler from starting, and `ray start --block` from holding up its step."""
+    if config.engine == "none":
+        return commands
+    start = [replace(step, run=ray_commands.unblocked(step.run)) for step in commands.start]
+    if not any(ray_commands.starts_ray(step.run, head=role is Role.HEAD) for step in start):
+        start = [_hooked(step) for step in start]
+    if role is not Role.HEAD:
+        return replace(commands, start=tuple(start))
+    return replace(
+        commands,
+        setup=tuple(replace(step, run=ray_commands.without_monitor(step.run)) for step in commands.setup),
+        start=tuple(replace(step, run=ray_commands.without_monitor(step.run)) for step in start),
+    )
+
+
+def engine_port(config: ClusterConfig) -> int:
+    """The port that the head's commands give Ray."""
+    commands = config.head_commands
+    return ray_commands.head_port("\n".join(step.run for step in (*commands.setup, *commands.start))) or RAY_PORT
+
+
+def engine_token_override(config: ClusterConfig) -> str | None:
+    """The local file that the user mounts as Ray's token, if any."""
+    user = config.auth.ssh_user
+    home = "/root" if user == "root" else f"/home/{user}"
+    places = {f"~/{TOKEN_FILE}", TOKEN_FILE, f"{home}/{TOKEN_FILE}"}
+    for target, source in config.files.mounts.items():
+        name = posixpath.basename(source.replace("\\", "/"))
+        if posixpath.normpath(target + name if target.endswith("/") else target) in places:
+            return source
+    return None
+
+
+def _hooked(step: Step) -> Step:
+    if step.run.split()[:1] == ["docker"] or ray_commands.only_stops_ray(step.run):
+        return step  # A leading `docker` is what sends a command to the host.
+    return replace(step, run=f". ~/{ENGINE_DIR}/hook.sh; {step.run}")
+
+
+def _ray_settings(config: ClusterConfig, usage_stats: bool | None) -> dict[str, str]:
+    settings = {
+        "RAY_enable_autoscaler_v2": "1",
+        "RAY_gcs_pull_resource_loads_period_milliseconds": str(RAY_LOAD_PERIOD_MS),
+        "RAY_report_worker_backlog_interval_ms": str(RAY_LOAD_PERIOD_MS),
+    }
+    if not config.token_auth:
+        settings["RAY_AUTH_MODE"] = "disabled"
+    if usage_stats is not None:
+        settings["RAY_USAGE_STATS_ENABLED"] = str(int(usage_stats))
+    return settings
+
+
+def _ray_identity(config: ClusterConfig, instance: Instance) -> dict[str, str]:
+    identity = {
+        "RAY_CLOUD_INSTANCE_ID": instance.id,
+        "RAY_NODE_TYPE_NAME": instance.node_type,
+        "RAY_CLOUD_INSTANCE_TYPE_NAME": instance.instance_type,
+        "RAY_NODE_MARKET_TYPE": instance.market.value,
+        "RAY_NODE_REGION": config.provider.region,
+        "RAY_NODE_ZONE": instance.zone,
+    }
+    return {name: value for name, value in identity.items() if value}
+
+
+def _ray_overrides(config: ClusterConfig, resources: Resources, labels: Mapping[str, str]) -> dict[str, str]:
+    overrides = {}
+    if resources and config.provider.type != "local":
+        whole = {name: int(amount) for name, amount in resources.items()}  # `ray start` refuses fractions
+        overrides["RAY_OVERRIDE_RESOURCES"] = json.dumps(whole, sort_keys=True)
+    if labels:
+        overrides["RAY_OVERRIDE_LABELS"] = json.dumps(dict(labels), sort_keys=True)
+    return overrides
+
+
+def _ray_files(config: ClusterConfig, token: str) -> dict[str, str]:
+    files = {
+        # With no provider in it, an autoscaler of Ray's that slips through can launch and end nothing.
+        "ray_bootstrap_config.yaml": json.dumps({"cluster_name": config.name}) + "\n",
+        f"{ENGINE_DIR}/hook.sh": _shipped("ray/hook.sh"),
+        f"{ENGINE_DIR}/site/sitecustomize.py": _shipped("ray/start_hook.py"),
+    }
+    if config.token_auth and engine_token_override(config) is None:
+        files[TOKEN_FILE] = token
+    return files
+
+
+def _shipped(name: str) -> str:
+    return package_files("muster.autoscaler.engines").joinpath(name).read_text(encoding="utf-8")
