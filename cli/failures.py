@@ -70,13 +70,8 @@ def _expected(error: Exception) -> MusterError:
 def _emit(error: MusterError) -> None:
     if not output.settings.json or output.settings.json_written:
         return
-    body: dict[str, object] = {"code": error.code, "message": error.message, "hint": error.hint}
-    if error.detail:
-        body["detail"] = error.detail
-    if isinstance(error, ConfigError):
-        body["problems"] = error.problems
     try:
-        output.emit_json({"error": body})
+        output.emit_json({"error": output.error_fields(error)})
     except BrokenPipeError:
         _forget_stdout()
 

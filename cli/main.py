@@ -105,6 +105,7 @@ def cli() -> None:
 
 
 def _interrupt(signal_number: int, frame: FrameType | None) -> NoReturn:
+    output.settings.signal_number = signal_number
     raise Interrupted(signal_number)
 
 

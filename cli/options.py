@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,8 +36,6 @@ class ClusterFile:
 
     def command(self, name: str) -> str:
         """What to type to run another command on the same cluster."""
-        import shlex
-
         words = ["muster", name, self.path, *(["-n", self.name] if self.name else [])]
         for variable, value in self.variables.items():
             words += ["--var", f"{variable}={value}"]
@@ -60,6 +59,13 @@ def parse_variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str
             raise click.BadParameter(f"{pair!r} is not NAME=VALUE, such as REGION=us-west-2.")
         variables[name] = value
     return variables
+
+
+def shell_command(words: Sequence[str]) -> str:
+    """One word is a command line for the remote shell; several are a program and its arguments."""
+    if not "".join(words).strip():
+        raise click.UsageError("The command is empty.")
+    return words[0] if len(words) == 1 else shlex.join(words)
 
 
 def _not_empty(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
@@ -100,6 +106,11 @@ var_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, also on failure.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 cache_option = click.option("--no-config-cache", is_flag=True, help="Look everything up afresh.")
+usage_stats_option = click.option("--disable-usage-stats", is_flag=True, help="Turn off Ray's usage reports.")
+size_options = together(
+    click.option("--min-workers", type=click.IntRange(0), metavar="N", help="Use this instead of the file's."),
+    click.option("--max-workers", type=click.IntRange(0), metavar="N", help="Use this instead of the file's."),
+)
 logging_options = together(
     _setting("-v", "--verbose", count=True, callback=_set_verbose, help="Show more, and tracebacks."),
     _setting(
@@ -129,3 +140,21 @@ def cluster_file(function: Callback) -> Callback:
         return function(file=ClusterFile(config, cluster_name, variables), **rest)
 
     return together(config_argument, name_option, var_option)(with_file)
+
+
+def change_options(function: Callback) -> Callback:
+    """How much `up` does again, passed to the command as `changes`: arguments for UpOptions."""
+
+    @functools.wraps(function)
+    def with_changes(no_restart: bool, restart_only: bool, rerun_setup: bool, **rest: Any) -> Any:
+        if restart_only and (no_restart or rerun_setup):
+            other = "--no-restart" if no_restart else "--rerun-setup"
+            raise click.UsageError(f"--restart-only and {other} contradict each other.")
+        changes = {"no_restart": no_restart, "restart_only": restart_only, "rerun_setup": rerun_setup}
+        return function(changes=changes, **rest)
+
+    return together(
+        click.option("--no-restart", is_flag=True, help="Apply changes without restarting Ray."),
+        click.option("--restart-only", is_flag=True, help="Restart Ray, and skip setup."),
+        click.option("--rerun-setup", is_flag=True, help="Run every setup step again."),
+    )(with_changes)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from muster.errors import UsageError
+from muster.errors import ConfigError, MusterError, UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -35,6 +35,7 @@ class Settings:
     verbose: bool = False
     color: bool | None = None  # None: when it is a terminal
     record: bool = False  # plain lines, even on a terminal
+    signal_number: int | None = None  # what interrupted this run
     own_failure_code: int | None = None  # for commands whose other codes are the remote command's
 
 
@@ -126,6 +127,26 @@ def emit_json(value: object, *, indent: int | None = 2) -> None:
 
     settings.json_written = True
     click.echo(json.dumps(to_plain(value), indent=indent))
+
+
+def conclude(outcome: object, failure: MusterError | None) -> None:
+    """For work that can half succeed: --json gets the outcome, with the error beside it."""
+    if settings.json:
+        from muster.records import to_plain
+
+        error = {"error": error_fields(failure)} if failure else {}
+        emit_json({**to_plain(outcome), **error})
+    if failure:
+        raise failure
+
+
+def error_fields(error: MusterError) -> dict[str, object]:
+    fields: dict[str, object] = {"code": error.code, "message": error.message, "hint": error.hint}
+    if error.detail:
+        fields["detail"] = error.detail
+    if isinstance(error, ConfigError):
+        fields["problems"] = error.problems
+    return fields
 
 
 def can_ask() -> bool:

@@ -25,6 +25,38 @@ EMBEDDED_OBJECT_STORE_BYTES = 200 * 2**20
 EMBEDDED_PORTS = range(20000, 32768)  # above Ray's worker ports, below those that the system hands out
 LAUNCH_VISIBLE_WITHIN_S = 300.0  # EC2 may leave a new instance out of listings for this long
 
+# AWS
+
+AWS_CONNECT_TIMEOUT_S = 5.0
+AWS_READ_TIMEOUT_S = 20.0
+AWS_LAUNCH_READ_TIMEOUT_S = 45.0
+AWS_ATTEMPTS = 4
+AWS_CONNECTIONS = 32
+AWS_CLOCK_SKEW_S = 3.0  # a smaller difference from AWS's clock is noise
+AWS_FIRST_PAUSE_S = 0.2
+AWS_LONGEST_PAUSE_S = 4.0
+AWS_REPLAYS = 4  # of one launch request, before its caller is told to come back
+AWS_NEW_ID_S = 8.0  # how long one call waits for a new instance to be known
+AWS_NEW_RESOURCE_S = 20.0  # the same for a security group, key pair or role
+AWS_NEW_PROFILE_S = 120.0
+AWS_BATCH = 500
+AWS_FACTS_TTL_S = 7 * 86400.0
+AWS_PRICE_TIMEOUT_S = 3.0
+AWS_SPOT_PRICE_TTL_S = 3600.0
+AWS_UNKNOWN_PRICE_TTL_S = 900.0
+AWS_LOWEST_PRICE = 0.0002  # dollars an hour; nothing on EC2 is cheaper
+AWS_TIDY_S = 600.0
+AWS_TIDY_GRACE_S = 15.0  # for a terminated instance to be listed as ending
+AWS_IMAGE_S = 2 * 3600.0
+AWS_MAX_TAGS = 50
+AWS_MAX_USER_DATA = 16384
+AWS_OWN_USER_DATA = 4096  # the part of it that is set aside for Muster
+DEFAULT_ROOT_GB = 100
+LOCK_LEASE_S = 30.0
+LOCK_RENEW_S = 8.0
+LOCK_SETTLE_S = 3.0
+GARBAGE_MIN_AGE_S = 15 * 60.0
+
 # Transport and files
 
 SSH_CONNECT_TIMEOUT_S = 10.0
@@ -120,3 +152,15 @@ LOCK_WAIT_S = 45.0  # longer than a dead holder's lease
 DOWN_DEADLINE_S = 300.0
 DEFAULT_RUN_MAX_HOURS = 6.0
 EBS_USD_PER_GB_MONTH = 0.08
+TRANSFER_LINE_PERIOD_S = 5.0  # between progress lines, with no terminal
+RELAY_POLL_S = 0.1  # how soon a resized terminal is noticed
+SIGNAL_GRACE_S = 3  # an interrupted remote command gets this long before each harder signal
+NODES_AT_ONCE = 32  # for work that ends by itself; `exec --all-nodes` starts on every node
+CONNECTS_AT_ONCE = 8
+LONGEST_LINE_BYTES = 65_536
+FOLLOW_SILENCE_S = 20.0  # a followed log's connection counts as lost after this
+RECONNECT_PAUSE_S = 2.0
+SYNC_DEADLINE_S = 1800.0
+DUMP_FILE_BYTES = 5_000_000  # of each file, its end
+DUMP_SILENCE_S = 120.0
+DASHBOARD_PORT = 8265

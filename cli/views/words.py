@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from muster.model import Resources
+from muster.model import Resources, Usage
 
 BYTE_RESOURCES = ("memory", "object_store_memory")
 _FIRST = ("CPU", "GPU", *BYTE_RESOURCES)
@@ -59,3 +59,17 @@ def shape(resources: Resources) -> str:
     """Such as "4 CPU, 1 GPU, 16 GiB memory"."""
     names = sorted(resources, key=resource_order)
     return ", ".join(f"{amount(name, resources[name])} {name}" for name in names) or "no resources"
+
+
+def usage(resource: str, value: Usage) -> str:
+    """Such as "3/8", or "1.5/16 GiB"."""
+    if resource not in BYTE_RESOURCES:
+        return f"{number(value.used)}/{number(value.total)}"
+    used, total = size(value.used), size(value.total)
+    same_unit = not value.used or used.split()[1] == total.split()[1]
+    return f"{used.split()[0] if same_unit else used}/{total}"
+
+
+def is_internal(resource: str) -> bool:
+    """Ray gives every node a resource named for its address."""
+    return resource.startswith("node:")

@@ -1,0 +1,45 @@
+"""From a command's CONFIG to its Cluster."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from muster.cli import output
+from muster.cli.options import ClusterFile
+from muster.model import Event, Note, Reporter
+
+if TYPE_CHECKING:
+    from muster.cli.views.progress import Progress
+    from muster.cluster.api import Cluster
+
+
+def say_notes(event: Event) -> None:
+    """The reporter of commands that draw nothing."""
+    if isinstance(event, Note):
+        (output.warn if event.warning else output.say)(event.text)
+
+
+def open_cluster(
+    file: ClusterFile,
+    progress: Progress | None = None,
+    *,
+    min_workers: int | None = None,
+    max_workers: int | None = None,
+) -> Cluster:
+    from muster.cluster.api import Cluster
+
+    def ask_passphrase(path: str) -> str:
+        ask = progress.ask_secret if progress else output.ask_secret
+        return ask(f"Passphrase for {path}:")
+
+    report: Reporter = progress.report if progress else say_notes
+    return Cluster.from_file(
+        file.path,
+        name=file.name,
+        variables=file.variables,
+        min_workers=min_workers,
+        max_workers=max_workers,
+        report=report,
+        ask_passphrase=ask_passphrase if output.is_terminal(sys.stderr) else None,
+    )

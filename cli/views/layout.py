@@ -1,0 +1,83 @@
+"""The few shapes that every view is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from muster.cli.output import clean
+
+Cell = Text | str
+DOT = " · "
+
+
+def cell(value: Cell, style: str = "") -> Text:
+    return value if isinstance(value, Text) else Text(clean(value), style)
+
+
+def dim(value: str) -> Text:
+    return cell(value, "dim")
+
+
+def first_line(value: str) -> str:
+    lines = clean(value).strip().splitlines()
+    return (lines[0].expandtabs(1) + (" …" if len(lines) > 1 else "")) if lines else ""
+
+
+def joined(parts: Iterable[Cell], separator: str = DOT) -> Text:
+    line = Text()
+    for part in filter(None, parts):
+        line.append_text(Text.assemble(dim(separator) if line else "", cell(part)))
+    return line
+
+
+def heading(title: str, aside: Cell = "") -> Text:
+    return joined([cell(title, "bold"), cell(aside, "dim")], "  ")
+
+
+def indented(view: RenderableType, by: int = 2) -> RenderableType:
+    return Padding(view, (0, 0, 0, by), expand=False)
+
+
+def clipped(line: Text) -> RenderableType:
+    """One line, however narrow the screen."""
+    line.no_wrap, line.overflow = True, "ellipsis"
+    return Group(line)
+
+
+def aligned(rows: Sequence[Sequence[Cell]], *, right: Collection[int] = (), indent: int = 2) -> list[Text]:
+    """Lines whose cells form columns. A column with nothing in it takes no room."""
+    cells = [[cell(value) for value in row] for row in rows]
+    widths = [max(value.cell_len for value in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        line = Text(" " * indent)
+        for index, (value, width) in enumerate(zip(row, widths, strict=True)):
+            if width:
+                gap = " " * (width - value.cell_len)
+                line.append_text(Text.assemble(gap, value, "  ") if index in right else Text.assemble(value, gap, "  "))
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def labelled(rows: Iterable[tuple[Cell, RenderableType]], *, gap: int = 2) -> Table:
+    """Short labels, each beside text that wraps under itself."""
+    table = Table.grid(padding=(0, gap, 0, 0))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, body in rows:
+        table.add_row(cell(label), cell(body) if isinstance(body, str) else body)
+    return table
+
+
+def stacked(sections: Iterable[Sequence[RenderableType]]) -> Group:
+    """The sections that have anything to say, a blank line apart."""
+    lines: list[RenderableType] = []
+    for section in filter(None, sections):
+        lines += [Text(), *section] if lines else section
+    return Group(*lines)

@@ -1,0 +1,135 @@
+"""Nodes under their types: one row each while they are few, and otherwise only those that are not ready, grouped."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from muster.cli.views import words
+from muster.cli.views.layout import Cell, aligned, cell, clipped, dim, first_line, indented, joined, labelled
+from muster.model import Market, NodeState, NodeStatus, Role
+
+T = TypeVar("T")
+
+READY = (NodeState.READY, NodeState.IDLE)
+PENDING = (NodeState.STARTING, NodeState.SETTING_UP, NodeState.BOOTING, NodeState.LAUNCHING)
+LOOKS = {
+    NodeState.READY: ("●", "green"),
+    NodeState.IDLE: ("○", "green"),
+    **dict.fromkeys(PENDING, ("◌", "cyan")),
+    NodeState.DRAINING: ("◌", "yellow"),
+    NodeState.STOPPED: ("■", "dim"),
+    NodeState.FAILED: ("✗", "red"),
+}
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def state_name(state: NodeState) -> str:
+    return state.value.replace("-", " ")
+
+
+def address(node: NodeStatus) -> str:
+    """The head as the laptop reaches it, and a worker as the head does."""
+    return (node.public_ip if node.role is Role.HEAD else None) or node.private_ip or ""
+
+
+def readiness(nodes: Sequence[NodeStatus]) -> str:
+    live = [node for node in nodes if node.state is not NodeState.STOPPED]
+    return f"{sum(node.state in READY for node in live):,} of {len(live):,} ready" if live else "none running"
+
+
+def node_lines(
+    nodes: Sequence[NodeStatus], now: float, *, room: int, groups: int, spinner: str = "", verbose: bool = False
+) -> list[RenderableType]:
+    """A row per node if there are at most `room`; otherwise at most `groups` rows for those that are not ready."""
+    kinds = grouped(sorted(nodes, key=lambda node: (node.role is not Role.HEAD, node.type)), _kind)
+    one_each = verbose or len(nodes) <= room
+    batches = [[node] for node in nodes] if one_each else _noteworthy(nodes, groups)
+    rows = aligned([_row(batch, now, spinner, verbose) for batch in batches], right=[2], indent=4)
+    titles = aligned([_title(kind) for kind in kinds], right=[2])
+    width = max((title.cell_len for title in titles), default=0)
+    lines: list[RenderableType] = []
+    for kind, title in zip(kinds, titles, strict=True):
+        title.pad_right(width - title.cell_len)
+        lines.append(clipped(title) if len(nodes) <= room else labelled([(title, _tally(kind))]))
+        for batch, row in zip(batches, rows, strict=True):
+            if _kind(batch[0]) == _kind(kind[0]):
+                lines += [clipped(row), *(_particulars(batch[0]) if verbose else [])]
+    return lines
+
+
+def _kind(node: NodeStatus) -> Hashable:
+    return node.role, node.type
+
+
+def _noteworthy(nodes: Sequence[NodeStatus], limit: int) -> list[list[NodeStatus]]:
+    """Failed nodes and the largest groups first. The type's own line counts whatever is left out."""
+    unsettled = [node for node in nodes if node.state not in (*READY, NodeState.STOPPED) or _updating(node)]
+    batches = grouped(unsettled, lambda node: (_kind(node), node.state, node.reason))
+    batches.sort(
+        key=lambda batch: (batch[0].role is not Role.HEAD, batch[0].state is not NodeState.FAILED, -len(batch))
+    )
+    return batches[:limit]
+
+
+def _updating(node: NodeStatus) -> bool:
+    return node.state in READY and not node.current
+
+
+def _title(nodes: Sequence[NodeStatus]) -> list[Cell]:
+    first = nodes[0]
+    machines = [name for name, _ in Counter(node.instance_type for node in nodes if node.instance_type).most_common()]
+    machine = machines[0] + (f" +{len(machines) - 1}" if len(machines) > 1 else "") if machines else ""
+    bought = [node for node in nodes if node.id]
+    spot = sum(node.market is Market.SPOT for node in bought)
+    market = "" if not spot else "spot" if spot == len(bought) else "part spot"
+    prices = [node.price_per_hour for node in bought if node.state is not NodeState.STOPPED]
+    price = sum(filter(None, prices)) if None not in prices else 0
+    name = first.type + (" (head)" if first.role is Role.HEAD and "head" not in first.type else "")
+    return [name, dim(f"{machine} {market}".strip()), dim(words.hourly(price) if price else "")]
+
+
+def _tally(nodes: Sequence[NodeStatus]) -> Text:
+    if len(nodes) == 1 and nodes[0].role is Role.HEAD:
+        return joined([cell(state_name(nodes[0].state), LOOKS[nodes[0].state][1]), address(nodes[0])], "  ")
+    numbers = Counter(node.state for node in nodes)
+    parts = [
+        (f"{numbers[state]:,} {state_name(state)}", color) for state, (_, color) in LOOKS.items() if numbers[state]
+    ]
+    return joined([cell(part, color) for part, color in parts], ", ")
+
+
+def _row(batch: Sequence[NodeStatus], now: float, spinner: str, verbose: bool) -> list[Cell]:
+    node = batch[0]
+    mark, color = LOOKS[node.state]
+    if spinner and (node.state in PENDING or _updating(node)):
+        mark = spinner
+    name = cell(words.count(len(batch), "node")) if len(batch) > 1 else cell(node.id) if node.id else dim("new node")
+    since = min((node.since for node in batch if node.since), default=None)
+    reason = node.reason or ("not up to date yet" if _updating(node) else "")
+    place = address(node) if len(batch) == 1 and (verbose or not reason or node.state in READY) else ""
+    detail = joined([place, dim(node.zone if verbose else first_line(reason))], "  ")
+    age = words.duration(now - since) if since else ""
+    return [Text.assemble((mark, color), " ", name), cell(state_name(node.state), color), dim(age), detail]
+
+
+def _particulars(node: NodeStatus) -> list[RenderableType]:
+    usage = [
+        f"{words.usage(name, node.usage[name])} {name}"
+        for name in sorted(node.usage, key=words.resource_order)
+        if not words.is_internal(name)
+    ]
+    if node.disk_used_fraction is not None:
+        usage.append(f"disk {node.disk_used_fraction:.0%}")
+    doing = [node.reason, node.activity, node.kept_by and f"kept by: {node.kept_by}"]
+    return [indented(dim(" · ".join(filter(None, parts))), 6) for parts in (usage, doing) if any(parts)]

@@ -1,0 +1,116 @@
+"""What `up` or `down` is about to do, and what `up` and `down` have done."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from muster.cli.options import ClusterFile
+from muster.cli.views import words
+from muster.cli.views.layout import Cell, aligned, cell, dim, heading, indented, joined, labelled, stacked
+from muster.cli.views.nodes import PENDING, READY
+from muster.cluster.results import Change, DownResult, TypeRow, UpPlan, UpResult
+from muster.model import Market, Role
+
+ACTION_COLORS = {
+    "create": "green",
+    "launch": "green",
+    "resume": "green",
+    "copy": "cyan",
+    "run": "cyan",
+    "restart": "yellow",
+    "stop": "yellow",
+    "replace": "red",
+    "terminate": "red",
+    "skip": "dim",
+}
+
+
+def plan_view(plan: UpPlan) -> RenderableType:
+    title = heading(plan.cluster, joined([plan.provider, plan.region]).plain)
+    changes = changes_view(plan.changes) if plan.changes else indented(dim("Nothing has changed."))
+    notes = [heading("Notes"), indented(labelled([(dim("-"), note) for note in plan.notes], gap=1))]
+    return stacked(
+        [
+            [title],
+            _types(plan.types),
+            [heading("Changes"), changes],
+            notes if plan.notes else [],
+            [heading("Cost", _cost(plan))],
+        ]
+    )
+
+
+def changes_view(changes: Sequence[Change]) -> RenderableType:
+    return indented(labelled((cell(change.action, ACTION_COLORS[change.action]), change.text) for change in changes))
+
+
+def _types(types: Sequence[TypeRow]) -> list[RenderableType]:
+    running = any(row.running for row in types)
+    titles: list[Cell] = [dim(title) for title in ("", "machine", "nodes", "running" if running else "", "each")]
+    header, *rows = aligned([titles, *(_type_row(row, running) for row in types)], right=[2, 3, 4])
+    if header.plain.startswith(" " * len("Node types  ")):
+        header = Text.assemble(heading("Node types"), header[len("Node types") :])
+    lines: list[RenderableType] = [header]
+    for row, line in zip(types, rows, strict=True):
+        visible = {name: value for name, value in row.resources.items() if not name.startswith("accelerator_type:")}
+        about = [words.shape(visible) if visible else "", f"{row.disk_gb} GB disk" if row.disk_gb else "", row.image]
+        lines += [line, indented(dim(joined(about).plain), 4)] if any(about) else [line]
+    return lines
+
+
+def _type_row(row: TypeRow, show_running: bool) -> list[Cell]:
+    name = row.name + (" (head)" if row.is_head and "head" not in row.name else "")
+    machine = row.instance_type + (" spot" if row.market is Market.SPOT else "")
+    number = f"{row.min_count:,}" + (f" to {row.max_count:,}" if row.max_count != row.min_count else "")
+    return [
+        name.ljust(8),
+        machine,
+        number,
+        f"{row.running:,}" if show_running else "",
+        words.hourly(row.price_per_hour),
+    ]
+
+
+def _cost(plan: UpPlan) -> Text:
+    least, most = plan.min_cost_per_hour, plan.max_cost_per_hour
+    if least == most:
+        return Text(words.hourly(least))
+    return Text.assemble(words.hourly(least), dim(" at the minimum, "), words.hourly(most), dim(" at the maximum"))
+
+
+def up_summary(result: UpResult, file: ClusterFile) -> RenderableType:
+    workers = [node for node in result.nodes if node.role is Role.WORKER]
+    ready = sum(node.state in READY for node in workers)
+    coming = sum(node.state in PENDING for node in workers)
+    facts = [
+        f"head {result.head_ip}" if result.head_ip else "",
+        words.count(ready, "worker") + (f", {coming:,} on the way" if coming else ""),
+        words.hourly(result.cost_per_hour) if result.cost_per_hour is not None else "cost unknown",
+    ]
+    title = Text.assemble(("✓ ", "green"), cell(f"{result.cluster} is up", "bold"), "  ", joined(facts))
+    phases = ", ".join(f"{name} {words.duration(took)}" for name, took in result.phases.items() if took >= 0.5)
+    rows: list[tuple[Cell, RenderableType]] = [
+        (dim("took"), joined([words.duration(result.total_s), dim(phases and f"({phases})")], " "))
+    ]
+    if result.steps_skipped:
+        steps = f"{result.steps_run:,} run, {result.steps_skipped:,} skipped as unchanged"
+        rows.append((dim("steps"), steps + ("; restarted" if result.restarted else "")))
+    rows.append((dim("next"), Group(*(cell(file.command(name), "cyan") for name in ("status", "attach", "down")))))
+    return Group(title, indented(labelled(rows)))
+
+
+def down_summary(result: DownResult) -> RenderableType:
+    done = {
+        "terminated": words.count(len(result.terminated), "node") if result.terminated else "",
+        "stopped": words.count(len(result.stopped), "node") if result.stopped else "",
+        "removed": ", ".join(result.removed),
+        "still bills": result.still_billing,
+    }
+    rows = [(cell(name, "yellow" if name == "still bills" else "dim"), what) for name, what in done.items() if what]
+    if not rows and not result.left:
+        return cell(f"{result.cluster} has nothing to end.")
+    title = Text.assemble(("! ", "yellow") if result.left else ("✓ ", "green"), cell(result.cluster, "bold"))
+    return Group(title, indented(labelled(rows)))

@@ -1,0 +1,164 @@
+"""The status screen. Without -v each section is capped, so that a large cluster still fits on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from muster.cli.output import clean
+from muster.cli.views import words
+from muster.cli.views.layout import (
+    Cell,
+    aligned,
+    cell,
+    clipped,
+    dim,
+    first_line,
+    heading,
+    indented,
+    joined,
+    labelled,
+    stacked,
+)
+from muster.cli.views.nodes import grouped, node_lines, readiness
+from muster.constants import FULL_DISK_FRACTION
+from muster.model import DemandStatus, Failure, Status, Usage, WaitReason
+
+BAR_WIDTH = 24
+NODE_ROWS, NODE_GROUPS, RESOURCE_ROWS, DEMAND_ROWS, FAILURE_ROWS = 8, 3, 5, 3, 2
+RESOLVES_ITSELF = (WaitReason.FITS, WaitReason.STARTING)
+
+
+def status_view(status: Status, now: float, *, verbose: bool = False) -> RenderableType:
+    nodes = node_lines(status.nodes, now, room=NODE_ROWS, groups=NODE_GROUPS, verbose=verbose)
+    return stacked(
+        [
+            [_headline(status), *_warnings(status)],
+            [heading("Nodes", joined([readiness(status.nodes), _held(status)]).plain), *nodes],
+            _usage(status, verbose),
+            demand_section(status.demands, verbose=verbose),
+            _failures(status.failures, now, verbose),
+            _monitor(status) if verbose else [],
+        ]
+    )
+
+
+def _headline(status: Status) -> Text:
+    health = cell("healthy", "green") if status.healthy else cell("unhealthy", "bold red")
+    cost, monitor = status.cost, status.monitor
+    rate = words.hourly(cost.per_hour) if cost.per_hour is not None else "cost unknown"
+    spent = f"{words.money(cost.so_far)} so far" if cost.so_far is not None else ""
+    if monitor.age_s is None:
+        age = cell("cloud data only", "yellow")
+    else:
+        age = cell(f"as of {words.duration(monitor.age_s)} ago", "dim" if monitor.alive else "yellow")
+    return joined([cell(status.cluster, "bold"), joined([health, status.region, rate, spent, age])], "  ")
+
+
+def _warnings(status: Status) -> list[RenderableType]:
+    warnings = list(status.warnings)
+    full = [
+        f"{node.id} ({node.disk_used_fraction:.0%})"
+        for node in status.nodes
+        if (node.disk_used_fraction or 0) > FULL_DISK_FRACTION
+        and not any(node.id in warning and "disk" in warning.lower() for warning in status.warnings)
+    ]
+    if full:
+        others = f" and {len(full) - 2} more" if len(full) > 2 else ""
+        warnings.append(f"The disk is nearly full on {', '.join(full[:2])}{others}.")
+    return [labelled([(cell("!", "bold yellow"), warning) for warning in warnings], gap=1)] if warnings else []
+
+
+def _held(status: Status) -> str:
+    held = ", ".join(f"{name}={number}" for name, number in status.held.items() if number)
+    return held and f"held by scale: {held}"
+
+
+def _more(hidden: int) -> str:
+    return f"{hidden:,} more with -v" if hidden > 0 else ""
+
+
+def _usage(status: Status, verbose: bool) -> list[RenderableType]:
+    names = sorted((name for name in status.resources if not words.is_internal(name)), key=words.resource_order)
+    shown = names if verbose else [name for name in names if _tells(name, status.resources[name])][:RESOURCE_ROWS]
+    rows = [_usage_row(name, status.resources[name]) for name in shown]
+    lines: list[RenderableType] = [clipped(line) for line in aligned(rows, right=[2])]
+    if status.requested:
+        asked = "; ".join(f"{item.count:,} × {words.shape(item.resources)}" for item in status.requested)
+        lines.append(indented(labelled([(dim("request_resources"), asked)])))
+    return [heading("Usage", _more(len(names) - len(shown))), *lines] if lines else []
+
+
+def _tells(name: str, usage: Usage) -> bool:
+    """Ray's marker of a GPU's model is noise until something asks for it."""
+    return usage.used > 0 or not name.startswith("accelerator_type:")
+
+
+def _usage_row(name: str, usage: Usage) -> list[Cell]:
+    fraction = min(max(usage.used / usage.total, 0.0), 1.0) if usage.total else 0.0
+    filled = max(int(fraction * BAR_WIDTH), 1 if fraction else 0)
+    bar = Text.assemble(("━" * filled, "cyan"), ("─" * (BAR_WIDTH - filled), "dim"))
+    label = "object store" if name == "object_store_memory" else name
+    return [label, bar, f"{int(fraction * 100)}%", dim(words.usage(name, usage))]
+
+
+def demand_section(demands: Sequence[DemandStatus], *, verbose: bool = True) -> list[RenderableType]:
+    """What needs the user comes before what will resolve by itself."""
+    ranked = sorted(demands, key=lambda demand: (demand.reason_code in RESOLVES_ITSELF, -demand.count))
+    shown = ranked if verbose else ranked[:DEMAND_ROWS]
+    lines: list[RenderableType] = []
+    for demand in shown:
+        calm = demand.reason_code in RESOLVES_ITSELF
+        code = cell(demand.reason_code.value, "cyan" if calm else "yellow")
+        if calm and not verbose:
+            lines.append(clipped(Text.assemble("  ", joined([_wanted(demand), code, dim(first_line(demand.reason))]))))
+        else:
+            lines += [indented(joined([_wanted(demand), code])), indented(dim(demand.reason), 4)]
+    return [heading("Waiting", _more(len(ranked) - len(shown))), *lines] if lines else []
+
+
+def _wanted(demand: DemandStatus) -> str:
+    what = words.shape(demand.resources)
+    if demand.kind == "gang":
+        bundles = grouped(map(words.shape, demand.bundles), str)
+        what = " + ".join(f"{len(same):,} × {same[0]}" for same in bundles) or what
+        who = words.count(demand.count, "placement group") + (f" ({demand.strategy})" if demand.strategy else "")
+    elif demand.kind == "request":
+        who = words.count(demand.count, "requested bundle")
+    else:
+        who = "1 task or actor" if demand.count == 1 else f"{demand.count:,} tasks or actors"
+    return f"{who} of {what}" + (f" on {demand.labels}" if demand.labels else "")
+
+
+def _failures(failures: Sequence[Failure], now: float, verbose: bool) -> list[RenderableType]:
+    groups = grouped(failures, lambda f: (f.code, f.type, f.message.replace(f.node, ""), f.command))
+    shown = groups if verbose else groups[:FAILURE_ROWS]
+    rows = [(dim(f"{words.duration(now - same[0].time)} ago"), _failure(same, verbose)) for same in shown]
+    return [heading("Recent failures", _more(len(groups) - len(shown))), indented(labelled(rows))] if rows else []
+
+
+def _failure(same: Sequence[Failure], verbose: bool) -> RenderableType:
+    latest = same[0]
+    who = " ".join(name for name in (latest.type, latest.node) if name and name not in latest.message)
+    times = dim(f"({len(same):,} times)") if len(same) > 1 else ""
+    lines: list[RenderableType] = [joined([cell(who and f"{who}:", "red"), latest.message, times], " ")]
+    if latest.command and first_line(latest.command) not in latest.message:
+        code = f"  (exit {latest.exit_code})" if latest.exit_code is not None else ""
+        lines.append(dim(f"$ {latest.command}{code}") if verbose else clipped(dim(f"$ {first_line(latest.command)}")))
+    said = [dim(f"│ {line}") for line in clean(latest.output).splitlines() if line.strip()]
+    lines += said if verbose else map(clipped, said[-1:])
+    if latest.hint and (verbose or not said):
+        lines.append(dim(latest.hint))
+    return Group(*lines)
+
+
+def _monitor(status: Status) -> list[RenderableType]:
+    monitor = status.monitor
+    state = joined(["running" if monitor.alive else "not answering", monitor.version and f"version {monitor.version}"])
+    timings = [
+        [name.replace("_", " "), f"{seconds * 1000:,.1f} ms" if seconds < 1 else f"{seconds:,.1f} s"]
+        for name, seconds in monitor.timings.items()
+    ]
+    return [heading("Monitor", state.plain), *aligned(timings, right=[1])]
