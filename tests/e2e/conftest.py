@@ -1,0 +1,68 @@
+"""Clouds for the end-to-end tests."""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import Cloud, format_sections
+from tests.needs import require
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m picks by mark
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.cloud)
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failed test's report shows what its clouds saw."""
+    report = yield
+    if report.failed and call.when == "call":
+        for value in item.funcargs.values():
+            for cloud in value.made if isinstance(value, CloudFactory) else []:
+                with contextlib.suppress(AssertionError, OSError):
+                    report.sections.append(("minicloud", format_sections(cloud.evidence())))
+    return report
+
+
+class CloudFactory(contextlib.ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __call__(self, **knobs):
+        require(sys.platform == "linux" and os.geteuid() == 0, "the simulated EC2 needs root on Linux")
+        require(shutil.which("apt-get"), "the simulated EC2 needs Debian")
+        self.made.append(self.enter_context(Cloud(**knobs)))
+        return self.made[-1]
+
+
+@pytest.fixture
+def make_cloud():
+    """`make_cloud(boot_s=5)`: a cloud with those knobs, which ends with the test."""
+    with CloudFactory() as factory:
+        yield factory
+
+
+@pytest.fixture
+def cloud(make_cloud):
+    return make_cloud()
+
+
+@pytest.fixture(scope="module")
+def make_module_cloud():
+    """As `make_cloud`, for a module's own fixtures: the cloud ends with the module."""
+    with CloudFactory() as factory:
+        yield factory
+
+
+@pytest.fixture(scope="module")
+def module_cloud(make_module_cloud):
+    return make_module_cloud()

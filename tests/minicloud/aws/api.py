@@ -1,0 +1,101 @@
+"""The HTTP endpoint: logs each call, then takes it through faults, rate limits and IAM to its service."""
+
+import copy
+import threading
+import time
+
+from moto.core.exceptions import ServiceException
+from werkzeug.wrappers import Request
+
+from tests.minicloud.aws import account, images, launch, prices, wire
+from tests.minicloud.aws.access import Access
+from tests.minicloud.aws.call import Refusal, refuse_if
+from tests.minicloud.aws.ec2 import Ec2
+from tests.minicloud.aws.faults import LOSE_REPLY, Faults, RateBuckets
+from tests.minicloud.aws.iam import Iam
+from tests.minicloud.aws.metadata import metadata_reply
+from tests.minicloud.aws.supply import Supply
+from tests.minicloud.fleet import Fleet
+from tests.minicloud.network import LAPTOP
+
+
+class Api:
+    def __init__(self, knobs):
+        self.lock = threading.Lock()  # moto is not thread-safe
+        self.knobs = knobs
+        self.calls = []
+        self.fleet = Fleet(knobs)
+        self.faults = Faults()
+        self.access = Access()
+        self.supply = Supply(self.fleet)
+        self._buckets = RateBuckets()
+        self._iam = Iam(knobs)
+        self._ec2 = Ec2(self.fleet, self.supply, self.access, self._iam)
+
+    def warm_up(self):
+        """moto loads its data on first use, so pay for that before anything is timed."""
+        for service, action in (("ec2", "DescribeInstances"), ("iam", "ListRoles"), ("sts", "GetCallerIdentity")):
+            signature = f"AWS4-HMAC-SHA256 Credential=warm/20250101/us-west-2/{service}/aws4_request, Signature=0"
+            request = Request.from_values(method="POST", data={"Action": action}, headers={"Authorization": signature})
+            self._serve(request)
+        self.calls.clear()
+
+    def __call__(self, environ, start_response):
+        request = Request(environ)
+        request.get_data()
+        if request.path.startswith("/latest/"):
+            response = metadata_reply(request, self.fleet, self.access)
+        else:
+            time.sleep(self.knobs.api_s)
+            with self.lock:
+                response = self._serve(request)
+        return response(environ, start_response)
+
+    def _serve(self, request):
+        call = wire.read_call(request)
+        entry = {
+            "at": time.time(),
+            "from": "laptop" if request.remote_addr == LAPTOP else "instance",
+            "instance": self.access.instance_of(call),
+            "service": call.service,
+            "region": call.region,
+            "action": call.action,
+            "params": copy.deepcopy(call.params),
+        }
+        self.calls.append(entry)
+        try:
+            response = self._attempt(call, self.faults.take(call.action, entry["from"], time.time()))
+        except (Refusal, ServiceException) as error:
+            refusal = error if isinstance(error, Refusal) else Refusal(error.code, error.message)
+            entry |= {"error": refusal.code, "message": refusal.message}
+            if refusal.denial:
+                entry["denied"] = refusal.denial
+            return wire.refusal_reply(call, refusal)
+        if response.status_code >= 400:
+            entry["error"] = wire.error_code(response)
+        return response
+
+    def _attempt(self, call, fault):
+        refuse_if(fault not in (None, LOSE_REPLY), fault, "injected")
+        if call.service == "ec2":
+            throttled = self.knobs.throttle and not self._buckets.admit(call, time.monotonic())
+            refuse_if(throttled, "RequestLimitExceeded", "Request limit exceeded.")
+            account.region(call.region)
+            if call.action == "RunInstances":
+                call.params = launch.with_template(call)
+        self.access.check(call)
+        response = self._answer(call)
+        refuse_if(fault, "InternalError", "the call took effect, and its reply was lost")
+        return response
+
+    def _answer(self, call):
+        if call.service == "ec2":
+            return self._ec2.answer(call)
+        if call.service == "iam":
+            return self._iam.answer(call)
+        if call.service == "pricing":
+            refuse_if(not self.knobs.prices, "AccessDeniedException", "no price list")  # as for many real users
+            return wire.json_reply(prices.products(call))
+        if call.service == "ssm" and images.asks_for_public_parameters(call):
+            return wire.json_reply(images.public_parameters(call))
+        return wire.forward(call)

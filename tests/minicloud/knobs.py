@@ -1,0 +1,26 @@
+"""What `minicloud run --NAME` and `minicloud ctl set NAME=VALUE` change."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Knobs:
+    pending_s: float = 1.0  # launch to 'running', when the public address appears
+    boot_s: float = 2.0  # launch to sshd
+    stopping_s: float = 0.5  # how long an instance stays 'stopping'
+    dying_s: float = 0.5  # how long an instance stays 'shutting-down'
+    image_s: float = 1.0  # how long a new image stays 'pending'
+    lag_s: float = 0.5  # how long the API denies that a new instance exists
+    group_lag_s: float = 0  # the same for a new security group or key pair
+    tag_lag_s: float = 0  # how long CreateTags takes to show
+    iam_s: float = 1.0  # how long EC2 denies that a new instance profile exists
+    api_s: float = 0.05  # added to every call
+    notice_s: float = 120.0  # spot warning to reclaim
+    console_s: float = 60.0  # sshd to the host key showing in GetConsoleOutput
+    throttle: float = 1  # 0: no rate buckets
+    page_size: float = 0  # N: listings come N items at a time, after an empty first page
+    quota_trims: float = 0  # 1: a vCPU quota shortens a batch instead of refusing it
+    prices: float = 0  # 1: the Pricing API answers, and spot prices are plausible
+    bare: float = 0  # 1: only the system's python3 on PATH, no Ray
+    docker: float = 0  # 1: dockerd on every instance; needs `run --docker 1`
+    vpn: float = 0  # 1: the laptop reaches private addresses

@@ -1,0 +1,110 @@
+"""One instance as a real machine: its own network, process table, disk and sshd."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from tests.minicloud import network, user_data
+
+STATE = Path("/run/minicloud")
+GUEST = Path(__file__).with_name("guest")
+DOCKER = Path(__file__).with_name("docker.sh")
+
+# As on Ubuntu with conda: the environment joins PATH only in an interactive shell.
+BASHRC = "case $- in *i*) ;; *) return ;; esac\n"
+ACTIVATE = "export PATH=/opt/env/bin:$PATH\n"
+
+
+def image_disk(image_id):
+    """Where an image's contents are. Only images from CreateImage have any."""
+    return STATE / image_id
+
+
+def copy_disk(source, target):
+    if source.exists():
+        subprocess.run(["cp", "-a", source, target], check=False)  # files may vanish from a running machine
+
+
+class Machine:
+    def __init__(self, instance_id, address, image_id):
+        self.id, self.address = instance_id, address
+        self.folder = STATE / instance_id
+        self.disk = self.folder / "disk"
+        self.link = "v" + instance_id[-12:]
+        self.process = None
+        self.host_key = ""
+        self.folder.mkdir()
+        copy_disk(image_disk(image_id), self.disk)
+        network.attach_host(self.id, self.link, address)
+
+    def write_seed(self, public_key, data, knobs):
+        """What the boot script needs to know of this instance. It is no part of the disk, so no image holds it."""
+        seed = self.folder / "seed"
+        shutil.copytree(GUEST, seed)
+        if knobs.docker:
+            shutil.copy(DOCKER, seed)
+        given = user_data.read(data)
+        for index, (stage, program) in enumerate(given.scripts):
+            _write(seed / stage / f"{index:03}", program, 0o700)
+        private, public = _host_key(given.config.get("ssh_keys") or {})
+        self.host_key = public.decode()
+        _write(seed / "ssh_host_ed25519_key", private, 0o600)
+        _write(seed / "ssh_host_ed25519_key.pub", public + b"\n", 0o644)
+        authorized = [public_key, *(given.config.get("ssh_authorized_keys") or [])]
+        (seed / "authorized_keys").write_text("".join(key.strip() + "\n" for key in authorized if key))
+        (seed / "bashrc").write_text(BASHRC if knobs.bare else BASHRC + ACTIVATE)
+
+    def power_on(self):
+        isolate = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child"]
+        boot = [GUEST / "boot.sh", self.folder, self.id, self.address]
+        self.process = subprocess.Popen(
+            ["nsenter", f"--net=/run/netns/{self.id}", *isolate, *boot],
+            env={"PATH": "/usr/sbin:/usr/bin", "MINICLOUD_CACHE": os.environ["MINICLOUD_CACHE"]},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            umask=0o022,
+        )
+
+    @property
+    def shut_itself_down(self):
+        return self.process is not None and self.process.poll() is not None
+
+    def power_off(self):
+        """Returns once every process is gone, so that the disk is still."""
+        if self.process is None:
+            return
+        pid = self.process.pid
+        while self.process.poll() is None:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError, subprocess.TimeoutExpired):
+                for init in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                    os.kill(int(init), signal.SIGKILL)
+                self.process.wait(0.1)
+        self.process = None
+
+    def destroy(self):
+        self.power_off()
+        network.detach_host(self.id, self.link)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _write(path, content, mode):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    path.chmod(mode)
+
+
+def _host_key(given):
+    try:
+        key = serialization.load_ssh_private_key(given.get("ed25519_private", "").encode(), None)
+    except ValueError:
+        key = Ed25519PrivateKey.generate()
+    private = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+    )
+    return private, key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)

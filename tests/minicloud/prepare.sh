@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Fills the cache, once: the server's environment, the machine image, and the wheels that instances may install.
+# Usage: prepare.sh [PIP_ARGUMENT ...]
+set -euo pipefail
+cache=${MINICLOUD_CACHE:?} ray=${MINICLOUD_RAY:-2.61.0}
+tools=$cache/tools/bin/python
+
+# Instances run this machine's programs, which a cache brought from elsewhere does not include.
+has_programs() {
+  PATH=/usr/sbin:/usr/bin hash sshd ssh rsync nft ip sudo tmux screen ps python3 2>/dev/null
+}
+
+install_programs() {
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq -o DPkg::Lock::Timeout=600 \
+    openssh-server openssh-client rsync nftables iproute2 sudo tmux screen procps python3-venv >/dev/null
+}
+
+uv() { "$tools" -m uv --quiet "$@"; }
+add_wheels() { "$tools" -m pip wheel --quiet --wheel-dir "$cache/wheels" "$@"; }
+
+build_image() {
+  echo "minicloud: building the machine image (once)" >&2
+  install_programs
+  /usr/bin/python3 -m venv --clear "$cache/tools"
+  "$tools" -m pip install --quiet uv
+  uv pip install --python "$tools" 'moto[server]~=5.2' pyyaml
+  # Built where it is stored, then pointed at the place where instances mount it.
+  uv venv --clear --seed --python /usr/bin/python3 --relocatable "$cache/image"
+  uv pip install --python "$cache/image/bin/python" --link-mode copy --compile-bytecode "ray[default]==$ray" boto3
+  chown -R 1500:1500 "$cache/image"
+  add_wheels click pyyaml boto3 paramiko rich jsonschema grpcio protobuf pathspec prometheus-client \
+    uv pip setuptools wheel cowsay
+  touch "$cache/ready"
+}
+
+# What a `--bare 1` instance installs. They may be there already, and finding that out needs no index.
+add_ray_wheels() {
+  add_wheels --no-index --find-links "$cache/wheels" "ray[default]==$ray" 2>/dev/null ||
+    add_wheels "ray[default]==$ray"
+  touch "$cache/ray-wheels-$ray"
+}
+
+if (($# == 0)) && [[ -e $cache/ready && -e $cache/ray-wheels-$ray ]] && has_programs; then exit; fi
+mkdir -p "$cache"
+exec 9>"$cache/lock"
+flock 9
+# The lock stays out of child processes: a package may start a daemon, which would hold it for good.
+{
+  [[ -e $cache/ready ]] || build_image
+  has_programs || install_programs
+  [[ -e $cache/ray-wheels-$ray ]] || add_ray_wheels
+  (($# == 0)) || add_wheels "$@"
+} 9>&-
