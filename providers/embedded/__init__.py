@@ -1,0 +1,1 @@
+"""Nodes that are folders and processes on this machine."""

@@ -1,0 +1,223 @@
+"""The embedded provider: one registry of nodes, which the laptop's commands and the monitor share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import site
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+
+from muster.constants import EMBEDDED_ENDED_LISTED_S, EMBEDDED_KILL_GRACE_S
+from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
+from muster.model import Instance, Power
+from muster.providers import unbilled
+from muster.providers.base import Blueprint, LaunchOrder, Prices, Supply, Survey, Tidied
+from muster.providers.embedded import home, machine
+from muster.providers.locking import Registry, cluster_lock
+from muster.schemas.config import ClusterConfig
+
+REGISTRY_VERSION = 1
+_SHORT_TEMP = Path("/tmp")  # TMPDIR is often too long to hold a socket's path
+
+
+@dataclass
+class _Node:
+    instance: Instance
+    temp: str
+    boot_id: str
+    ended_at: float = 0.0  # set once its folders are gone
+
+    def become(self, power: Power, reason: str = "") -> None:
+        self.instance = replace(self.instance, power=power, end_reason=reason)
+
+
+@dataclass
+class _Nodes:
+    nodes: dict[str, _Node] = field(default_factory=dict)
+    ports: tuple[int, ...] = ()  # the engine's, the reports' and the metrics'
+    python: str = ""  # the laptop's, which has psutil
+    user_base: str = ""  # where its `pip install --user` packages are
+    version: int = REGISTRY_VERSION
+
+
+class EmbeddedProvider:
+    def __init__(self, config: ClusterConfig, state_dir: Path) -> None:
+        self._config = config
+        self._root = home.enclosing_root(config.name, state_dir) or state_dir.resolve() / "embedded"
+
+    def list_instances(self) -> list[Instance]:
+        return [node.instance for node in _as_of_now(self._registry.read()).nodes.values()]
+
+    def launch(self, blueprint: Blueprint, order: LaunchOrder) -> list[Instance]:
+        self._root = Path(blueprint.details["root"])
+        with self._edit() as known:
+            if not any(node.instance.launch_token == order.token for node in known.nodes.values()):
+                known.nodes.update({node.instance.id: node for node in self._make(blueprint, order, known)})
+            instances = [node.instance for node in known.nodes.values()]
+        return [each for each in instances if each.alive and each.launch_token == order.token]
+
+    def start(self, ids: Sequence[str]) -> None:
+        with self._edit() as known:
+            for node in _named(known, ids):
+                if node.instance.parked:
+                    Path(node.temp).mkdir(mode=0o700, exist_ok=True)
+                    node.instance = replace(node.instance, power=Power.RUNNING, launched_at=time.time())
+                    node.boot_id = machine.boot_id()
+
+    def stop(self, ids: Sequence[str]) -> None:
+        with self._powering_off(ids, Power.STOPPING), self._edit() as known:
+            for node in _named(known, ids):
+                if node.instance.parked:
+                    node.become(Power.STOPPED)
+
+    def terminate(self, ids: Sequence[str]) -> None:
+        with self._powering_off(ids, Power.ENDING) as nodes:
+            try:
+                for node in nodes:
+                    home.remove(Path(node.temp))
+                    home.remove(self._home(node.instance.id))
+            except OSError as error:
+                raise CloudRefused(f"Could not remove {error.filename}: {error.strerror}.", "Remove it.") from None
+            with self._edit() as known:
+                for node in _named(known, ids):
+                    node.become(Power.GONE, node.instance.end_reason)
+                    node.ended_at = time.time()
+
+    def record_host_key(self, instance_id: str, host_key: str, *, keep_boot_key: bool) -> None:
+        """Embedded nodes have no SSH."""
+
+    def prices(self, supplies: Mapping[str, Supply]) -> Prices:
+        return unbilled.prices_of(self._config, supplies)
+
+    def survey(
+        self, existing: Sequence[Instance], step_chains: Mapping[str, Sequence[str]], *, own_key: bool
+    ) -> Survey:
+        machine.require_support(self._config.engine)
+        note = "Nodes are processes on this machine: their commands run as you, in Muster's own Python environment."
+        return unbilled.survey_of(self._config, machine.resources(), (note,))
+
+    def prepare(self, survey: Survey, login_public_key: str) -> Blueprint:
+        with self._edit() as known:
+            # Homes have the ports written into them, so those stay while any node could use them.
+            in_use = any(node.instance.alive or node.instance.parked for node in known.nodes.values())
+            if not known.ports or not (in_use or all(map(machine.is_free, known.ports))):
+                known.ports = tuple(islice(machine.free_ports(), 3))
+            known.python, known.user_base = sys.executable, site.getuserbase()
+        engine, report, metrics = known.ports
+        details = {"root": str(self._root), "ray_python": sys.executable}
+        return Blueprint(survey.supplies, details, engine_port=engine, report_port=report, metrics_port=metrics)
+
+    def equip_head(self, blueprint: Blueprint, head: Instance) -> bool:
+        return True
+
+    def lock(self, holder: str) -> AbstractContextManager[None]:
+        return cluster_lock(self._root, self._config.name, holder)
+
+    def tidy(self, waiting: Callable[[str], None]) -> Tidied:
+        """Finishes what a restart of the machine, or a killed `terminate`, left half done."""
+        ended = [each.id for each in self.list_instances() if not each.alive and not each.parked]
+        self.terminate(ended)
+        return Tidied()
+
+    @property
+    def _registry(self) -> Registry[_Nodes]:
+        return Registry(self._root / "nodes.json", _Nodes, REGISTRY_VERSION)
+
+    @contextlib.contextmanager
+    def _edit(self) -> Iterator[_Nodes]:
+        with self._registry.edit() as known:
+            yield _as_of_now(known)
+
+    def _home(self, node_id: str) -> Path:
+        return self._root / "nodes" / node_id
+
+    def _make(self, blueprint: Blueprint, order: LaunchOrder, known: _Nodes) -> list[_Node]:
+        nodes = [self._describe(order) for _ in range(order.count)]
+        try:
+            for node in nodes:
+                settings = home.NodeSettings(
+                    cluster=self._config.name,
+                    root=self._root,
+                    home=self._home(node.instance.id),
+                    temp=Path(node.temp),
+                    python=known.python,
+                    user_base=known.user_base,
+                    ray_python=blueprint.details["ray_python"],
+                    engine_port=known.ports[0],
+                    token_auth=self._config.token_auth,
+                )
+                home.furnish(settings)
+        except OSError as error:
+            for node in nodes:
+                home.remove(self._home(node.instance.id))
+                with contextlib.suppress(OSError):
+                    os.rmdir(node.temp)
+            message = f"Could not make a node's folders: {error}."
+            hint = f"Check that {self._root} and {_SHORT_TEMP} are writable and have room."
+            raise LaunchRefused(message, hint, remedy=Remedy.NONE, cloud_code="NoFolder") from None
+        return nodes
+
+    def _describe(self, order: LaunchOrder) -> _Node:
+        serial = secrets.token_hex(5)
+        instance = Instance(
+            id=f"e-{serial}",
+            role=order.role,
+            node_type=order.node_type,
+            power=Power.RUNNING,
+            instance_type=order.offering.instance_type,
+            private_ip=machine.LOOPBACK,
+            launched_at=time.time(),
+            launch_hash=order.launch_hash,
+            launch_token=order.token,
+            price_per_hour=unbilled.price_of(self._config, order.node_type),
+            home=str(self._home(f"e-{serial}")),
+        )
+        return _Node(instance, str(_SHORT_TEMP / f"muster-{serial}"), machine.boot_id())
+
+    @contextlib.contextmanager
+    def _powering_off(self, ids: Sequence[str], power: Power) -> Iterator[list[_Node]]:
+        """Ends the nodes' processes, then runs the block. A caller that is on one of them is ended after that."""
+        with self._edit() as known:
+            nodes = _named(known, ids)
+            for node in nodes:
+                if node.instance.alive or node.instance.parked:
+                    node.become(power)
+        homes = [str(self._home(node.instance.id)) for node in nodes]
+        reaper = home.reaper_command(known.python if os.path.exists(known.python) else sys.executable)
+        outside = {"MUSTER_EMBEDDED_NODE": "", "PYTHONUSERBASE": known.user_base}  # or reapers would end each other
+        if homes:
+            command = [*reaper, f"--spare={os.getpid()}", *homes]
+            done = subprocess.run(command, env=outside, cwd="/", capture_output=True, text=True, start_new_session=True)
+            if done.returncode:
+                raise CloudUnavailable("Could not end a node's processes.", "Try again.", detail=done.stderr)
+        try:
+            yield nodes
+        finally:
+            if {os.environ.get("HOME"), os.environ.get("MUSTER_EMBEDDED_NODE")} & set(homes):
+                command = [*reaper, f"--after={EMBEDDED_KILL_GRACE_S}", *homes]
+                quiet = subprocess.DEVNULL
+                subprocess.Popen(
+                    command, env=outside, cwd="/", stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
+                )
+
+
+def _named(known: _Nodes, ids: Sequence[str]) -> list[_Node]:
+    return [node for node_id, node in known.nodes.items() if node_id in ids and not node.ended_at]
+
+
+def _as_of_now(known: _Nodes) -> _Nodes:
+    """A node from before a restart has ended, though its files stay until `down`."""
+    oldest = time.time() - EMBEDDED_ENDED_LISTED_S
+    known.nodes = {key: node for key, node in known.nodes.items() if not 0 < node.ended_at < oldest}
+    for node in known.nodes.values():
+        if node.instance.power in (Power.RUNNING, Power.ENDING) and node.boot_id != machine.boot_id():
+            node.become(Power.GONE, "this machine restarted")
+    return known
