@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import select
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from tests.minicloud import network, user_data
 STATE = Path("/run/minicloud")
 GUEST = Path(__file__).with_name("guest")
 DOCKER = Path(__file__).with_name("docker.sh")
+POWER_OFF_MS = 2000  # bounded, since a PID 1 cannot end while a dead `minicloud shell` is unreaped
 
 # As on Ubuntu with conda: the environment joins PATH only in an interactive shell.
 BASHRC = "case $- in *i*) ;; *) return ;; esac\n"
@@ -76,16 +77,20 @@ class Machine:
         return self.process is not None and self.process.poll() is not None
 
     def power_off(self):
-        """Returns once every process is gone, so that the disk is still."""
+        """Waits for the machine's processes to go, so that its disk is still."""
         if self.process is None:
             return
-        pid = self.process.pid
-        while self.process.poll() is None:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError, subprocess.TimeoutExpired):
-                for init in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-                    os.kill(int(init), signal.SIGKILL)
-                self.process.wait(0.1)
+        pid, inits = self.process.pid, []
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            inits = [os.pidfd_open(int(init)) for init in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        self.process.kill()
+        self.process.wait()
         self.process = None
+        for init in inits:
+            watch = select.poll()
+            watch.register(init)
+            watch.poll(POWER_OFF_MS)
+            os.close(init)
 
     def destroy(self):
         self.power_off()
