@@ -30,6 +30,7 @@ class Shape:
 class Demand:
     shape: Shape
     count: int
+    moving: bool = field(default=False, compare=False)  # its queue got shorter lately; DemandFilter sets it
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,19 @@ IDLE_CPU_FRACTION = 0.05  # with `engine: none`, a node below this is idle
 
 # The planner
 
+DEMAND_SETTLE_S = 1.0  # Ray's usage and backlog reports lag by up to this long
+JOIN_SETTLE_S = 2.0  # work that moved onto a new node can still show as queued for this long
+GANG_JOIN_SETTLE_S = 0.5
+DRAIN_HORIZON_S = 5.0  # a backlog's rate of shrinking is measured over this long
+HELD_AFTER_S = 60.0
+UPSCALING_MIN_PENDING = 5  # upscaling_speed always allows this many nodes to be on their way
+PLANNER_WORK = 60_000  # steps for one search, each about one try of a shape on a node
+PLANNER_FILL_BRANCHES = 1_500  # for the best way to fill one node
+PLANNER_MAX_ROWS = 48  # with more shapes and limits than this, packing is greedy
+PLANNER_GANG_TRIALS = 48
+PLANNER_GAP = 0.002  # the search stops this close to the lowest possible cost
+PLANNER_DOUBT = 0.04  # an unproven shortfall below this share of the empty nodes waits until they fill
+
 # The monitor
 
 REPORT_PORT = 44218

@@ -1,0 +1,214 @@
+"""A reason code and one sentence for everything that waits."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from muster.autoscaler.planner.fleet import Fleet
+from muster.autoscaler.planner.misfits import Source, misfit, pinned_to
+from muster.autoscaler.planner.model import Kind, Node
+from muster.autoscaler.planner.placement import Placement
+from muster.autoscaler.planner.shapes import ShapeKey, could_hold, offered, summed
+from muster.autoscaler.planner.wants import Want, group_of, task_wants
+from muster.autoscaler.planner.words import amount, describe_selectors, duration, listed, plural
+from muster.autoscaler.snapshot import Demand
+from muster.constants import HELD_AFTER_S
+from muster.model import DemandStatus, WaitReason
+
+Reason = tuple[WaitReason, str]
+
+_FITS = WaitReason.FITS, "There is room for it now, so Ray should place it in a moment."
+_STARTING = WaitReason.STARTING, "Nodes that can hold it are on their way."
+_UNSETTLED = (
+    WaitReason.FITS,
+    "The running nodes may clear it before a new one could join, so nodes are added only if it lasts.",
+)
+_NEW = WaitReason.STARTING, "It has only just appeared, and a node will be launched if it still waits in a moment."
+_RESERVED = (
+    WaitReason.FITS,
+    "It waits its turn within its placement group's bundles, where new nodes would not help: "
+    "give the group more or larger bundles to run more at once.",
+)
+
+
+class Explainer:
+    def __init__(self, fleet: Fleet, moving: Container[ShapeKey], *, throttled: bool) -> None:
+        self._fleet, self._moving, self._throttled = fleet, moving, throttled
+        self._gang_reasons: dict[str, Reason] = {}
+
+    def demands(self, wants: Sequence[Want], placement: Placement, *, buying: bool) -> list[DemandStatus]:
+        """Without `buying`, the placement's purchase is not being made."""
+        rows = []
+        for want in wants:
+            served = placement.served[want]
+            ready = min(served, placement.ready[want]) if self._any_pending or placement.purchase else served
+            owned = max(ready, min(served, placement.owned[want]))
+            shares: dict[Reason, int] = {_FITS: ready, _STARTING: owned - ready}
+            if served > owned:
+                reason = self._coming(want, buying=buying)
+                shares[reason] = shares.get(reason, 0) + served - owned
+            if served < want.count:
+                shares[self._obstacle(want, request=False)] = want.count - served
+            reasons = [reason for reason, count in shares.items() if count]
+            rows += [_row(want, shares[reason], reason) for reason in reasons]
+            self._gang_reasons.update((gang.id, reasons[-1]) for gang in want.gangs)
+        return rows
+
+    def inside_groups(self, demands: Iterable[Demand]) -> list[DemandStatus]:
+        """Tasks that ask for a placement group's resources. Call it after `demands`."""
+        rows = []
+        for want in task_wants(demand for demand in demands if group_of(demand.shape)):
+            reason: Reason = _RESERVED
+            if want.shape and (waits := self._gang_reasons.get(group_of(want.shape) or "")):
+                # The task is not infeasible in itself, and Ray may fail a shape that is reported so.
+                code = WaitReason.HELD if waits[0] is WaitReason.NO_NODE_TYPE else waits[0]
+                reason = code, "It waits for its placement group, which is not placed yet: see that group's reason."
+            rows.append(_row(want, want.count, reason))
+        return rows
+
+    def requests(self, wants: Sequence[Want], placement: Placement) -> list[DemandStatus]:
+        """The part of request_resources() that the nodes which have joined do not meet."""
+        rows = []
+        for want in wants:
+            served = placement.served[want]
+            if served > placement.ready[want] and self._any_pending:
+                rows.append(_row(want, served - placement.ready[want], _STARTING))
+            if served < want.count:
+                rows.append(_row(want, want.count - served, self._obstacle(want, request=True)))
+        return [replace(row, kind="request") for row in rows]
+
+    @cached_property
+    def _any_pending(self) -> bool:
+        return bool(self._fleet.ordered) or any(node.pending for node in self._fleet.nodes.values())
+
+    @cached_property
+    def _alike(self) -> list[list[Node]]:
+        """Nodes that differ only in their own address, ids and exact memory are of one type."""
+        groups: dict[tuple[str, bool], list[Node]] = {}
+        for node in self._fleet.nodes.values():
+            groups.setdefault((node.kind, node.is_head), []).append(node)
+        return list(groups.values())
+
+    def _holders(self, key: ShapeKey) -> list[Node]:
+        if key[1] or pinned_to(key[0]):
+            return [node for node in self._fleet.nodes.values() if could_hold(key, node.total, node.labels)]
+        return [
+            node
+            for nodes in self._alike
+            if any(could_hold(key, sample.total, sample.labels) for sample in (nodes[0], nodes[-1]))
+            for node in nodes
+        ]
+
+    def _coming(self, want: Want, *, buying: bool) -> Reason:
+        if self._throttled:
+            return WaitReason.STARTING, (
+                f"Nodes are being added in steps, as upscaling_speed is {self._fleet.policy.upscaling_speed:g}: "
+                "raise or remove it to add them all at once."
+            )
+        if buying:
+            return _STARTING
+        running = not want.gangs and any(not node.pending for node in self._holders(want.parts[0][0]))
+        return _UNSETTLED if running else _NEW
+
+    def _obstacle(self, want: Want, *, request: bool) -> Reason:
+        kinds: dict[str, Kind] = {}
+        holders: dict[str, Node] = {}
+        for key, _ in want.parts:
+            fitting = {k.name: k for k in self._fleet.policy.kinds if could_hold(key, k.resources, k.labels)}
+            nodes = self._holders(key)
+            if not fitting and not nodes:
+                return WaitReason.NO_NODE_TYPE, misfit(key, self._sources(), _subject(want))
+            kinds |= fitting
+            holders.update((node.id, node) for node in nodes)
+        if not kinds:
+            return self._only_existing(want, list(holders.values()), request=request)
+        for kind in kinds.values():
+            if kind.blocked and self._fleet.room_for(kind) and self._fleet.slots:
+                return kind.blocked.code, kind.blocked.sentence
+        return self._at_limit(want, list(kinds.values()), [] if request else list(holders.values()))
+
+    def _sources(self) -> list[Source]:
+        sources = [Source(kind.name, kind.resources, kind.labels) for kind in self._fleet.policy.kinds]
+        samples = [nodes[0] for nodes in self._alike]
+        return sources + [Source("the head" if n.is_head else n.kind, n.total, n.labels) for n in samples]
+
+    def _only_existing(self, want: Want, holders: Sequence[Node], *, request: bool) -> Reason:
+        """No worker type can hold it, but some node that is there can."""
+        if node := pinned_to(want.parts[0][0][0]):
+            return WaitReason.HELD, (
+                f"It is pinned to {node}, which has no room for it, and a new node would not help: "
+                "free resources there, or drop the pin."
+            )
+        where = "the head" if all(node.is_head for node in holders) else plural(len(holders), "running node")
+        fix = "add a worker type that can hold it, with max_workers above 0"
+        if not request and (held := self._held(want, holders)):
+            return WaitReason.HELD, f"Only {where} can hold it, and {held}: {fix}, or lower what the actors ask for."
+        return WaitReason.MAX_WORKERS, f"Only {where} can hold it, and there is no more room there: {fix}."
+
+    def _at_limit(self, want: Want, kinds: Sequence[Kind], holders: Sequence[Node]) -> Reason:
+        fleet = self._fleet
+        full = [kind for kind in kinds if not fleet.room_for(kind)]
+        if want.gangs and fleet.slots >= len(want.gangs[0].bundles):
+            full = full or list(kinds)
+        limits = [f"max_workers of {kind.name} ({kind.max_workers})" for kind in full]
+        if not fleet.slots or not limits:
+            limits.append(f"the cluster's max_workers ({fleet.policy.max_workers})")
+        limit = f"{listed(limits)} {'allows' if len(limits) == 1 else 'allow'}"
+        limit += " too few nodes for the whole group" if want.gangs else " no more nodes"
+        freeing = fleet.leaving.total() if not fleet.slots and len(full) < len(kinds) else 0
+        if leaving := freeing or sum(fleet.leaving[kind.name] for kind in full):
+            return WaitReason.MAX_WORKERS, (
+                f"For now {limit}, counting {plural(leaving, 'node')} still leaving: wait, or raise max_workers."
+            )
+        if held := self._held(want, holders):
+            return WaitReason.HELD, (
+                f"{limit[0].upper() + limit[1:] if limit.startswith('the') else limit}, and {held}: "
+                "raise max_workers, or lower what the actors ask for."
+            )
+        fix = (
+            "raise max_workers, or ask for less"
+            if want.gangs or not holders
+            else "raise max_workers to run more at once"
+        )
+        return WaitReason.MAX_WORKERS, f"It waits because {limit}: {fix}."
+
+    def _held(self, want: Want, holders: Sequence[Node]) -> str:
+        """What has kept the resources, if nothing has moved for long on any node that could hold the want."""
+        key = want.parts[0][0]
+        busy = [node for node in holders if node.idle_s <= 0]
+        if not busy or key in self._moving or any(n.pending or n.unchanged_s < HELD_AFTER_S for n in busy):
+            return ""
+        if want.spread and len(holders) < len(want.gangs[0].bundles):
+            return ""
+        use = [
+            (name, sum(offered(n.total, name) - offered(n.available, name) for n in busy))
+            for name, wanted in key[0]
+            if want.gangs or any(offered(node.available, name) < wanted for node in busy)
+        ]
+        taken = [f"{amount(name, used)} {name}" for name, used in use if used > 0]
+        if not taken:
+            return ""
+        who = "placement groups, actors or long tasks" if any(node.gangs for node in busy) else "actors or long tasks"
+        activity = next((f" ({node.activity.rstrip('.')})" for node in busy if node.activity), "")
+        return (
+            f"{who} have held {listed(taken)} on {plural(len(busy), 'node')} "
+            f"for {duration(min(node.unchanged_s for node in busy))}{activity}, "
+            "so if they are waiting for this work it will not resolve by itself"
+        )
+
+
+def _subject(want: Want) -> str:
+    if not want.gangs:
+        return "It"
+    return "This STRICT_PACK group" if want.gangs[0].strategy == "STRICT_PACK" else "One of its bundles"
+
+
+def _row(want: Want, count: int, reason: Reason) -> DemandStatus:
+    labels = "; ".join(dict.fromkeys(describe_selectors(key[1]) for key, _ in want.parts if key[1]))
+    if want.shape:
+        return DemandStatus(want.shape.resources, count, *reason, labels=labels)
+    gang = want.gangs[0]
+    bundles = tuple(bundle.resources for bundle in gang.bundles)
+    return DemandStatus(summed(gang.bundles), count, *reason, "gang", gang.strategy, bundles, labels)

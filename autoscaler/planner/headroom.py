@@ -1,0 +1,40 @@
+"""How many workers of each type target_utilization_fraction asks for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from fractions import Fraction
+from math import ceil
+
+from muster.autoscaler.planner.model import Node, Policy
+from muster.autoscaler.planner.shapes import units
+
+
+def headroom_targets(policy: Policy, nodes: Iterable[Node]) -> dict[str, int]:
+    if not policy.target_utilization_fraction or not policy.kinds:
+        return {}
+    used: dict[str, Counter[int]] = {kind.name: Counter() for kind in policy.kinds}  # numerators, by denominator
+    for node in nodes:
+        name = policy.kinds[0].name if node.is_head else node.kind
+        if name in used and not node.pending:
+            part, whole = _busiest(node)
+            used[name][whole] += part
+    fraction = Fraction(str(policy.target_utilization_fraction))
+    return {
+        kind.name: min(kind.max_workers, ceil(sum(Fraction(n, d) for d, n in used[kind.name].items()) / fraction))
+        for kind in policy.kinds
+    }
+
+
+def _busiest(node: Node) -> tuple[int, int]:
+    """Stored objects and the markers that pin work to a node are not load."""
+    part, whole = 0, 1
+    for name, amount in node.total.items():
+        free = node.available.get(name, 0)
+        if free < amount and name != "object_store_memory" and not name.startswith("node:"):
+            total = units(amount)
+            used = total - units(max(free, 0))
+            if used * whole > part * total:
+                part, whole = used, total
+    return part, whole

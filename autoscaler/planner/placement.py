@@ -1,0 +1,183 @@
+"""Where wants go: first on the nodes that are there, then on empty and new nodes at the least cost."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from muster.autoscaler.planner.filling import Work
+from muster.autoscaler.planner.fleet import Allowance, Fleet
+from muster.autoscaler.planner.packing import Offer, Packing, Problem
+from muster.autoscaler.planner.search import cheapest
+from muster.autoscaler.planner.shapes import Rules, ShapeKey, covers, matches
+from muster.autoscaler.planner.space import Ask, Room, Space, Spread, first_fit, fit
+from muster.autoscaler.planner.wants import Want
+from muster.model import Resources
+
+_GANG_WEIGHT = 10  # short of slots, a placement group goes before tasks of its size
+
+
+class Host(NamedTuple):
+    """One node, or the nodes of one type that this pass has ordered."""
+
+    id: str
+    kind: str
+    total: Resources
+    available: Resources
+    labels: Mapping[str, str]
+    gangs: frozenset[str]
+    pending: bool
+    times: int = 1
+
+
+@dataclass
+class Placement:
+    ready: dict[Want, int] = field(default_factory=dict)  # how many fit on nodes that have joined
+    owned: dict[Want, int] = field(default_factory=dict)  # how many are sure to fit with no purchase
+    served: dict[Want, int] = field(default_factory=dict)  # how many fit after the purchase
+    purchase: Counter[str] = field(default_factory=Counter)
+    used: set[str] = field(default_factory=set)  # the ids of the nodes that this relies on
+
+
+class _Stock(NamedTuple):
+    room: Room
+    hosts: list[Host]
+
+
+def place(
+    fleet: Fleet, hosts: Sequence[Host], counts: Mapping[Want, int], allowance: Allowance, work: Work
+) -> Placement:
+    """`hosts` are in the order in which to use them, with the pending ones last."""
+    if not any(counts.values()):
+        return Placement(dict(counts), dict(counts), dict(counts))
+    return _Placer(fleet, hosts, counts, allowance).run(work)
+
+
+class _Placer:
+    def __init__(self, fleet: Fleet, hosts: Sequence[Host], counts: Mapping[Want, int], allowance: Allowance) -> None:
+        self._fleet, self._hosts, self._wanted, self._allowance = fleet, hosts, counts, allowance
+        self._kinds = [fleet.kinds[name] for name, room in allowance.by_kind.items() if room and allowance.overall]
+        self._parts: list[tuple[Want, int]] = []  # by item: its want, and how many of it each of those needs
+        asks = []
+        for serial, (want, count) in enumerate(counts.items()):
+            spread = Spread(count, want.placed_id, serial) if want.spread else None
+            for key, each in want.parts if count else ():
+                asks.append(Ask(key[0], self._selector(key), spread))
+                self._parts.append((want, each))
+        self._space = Space(asks)
+        self._counts = [counts[want] * each for want, each in self._parts]
+        self._rooms = [self._space.room(host.total, host.available, host.labels, host.gangs) for host in hosts]
+        self._new = [self._space.room(k.resources, k.resources, k.labels, frozenset()) for k in self._kinds]
+        self._sizes = self._measure()
+        self._order = sorted(
+            range(len(asks)), key=lambda i: (not self._parts[i][0].gangs, not asks[i].rules, -self._sizes[i])
+        )
+
+    def _selector(self, key: ShapeKey) -> Rules:
+        """The first alternative that some node, present or for sale, could satisfy."""
+        asked, selectors = key
+        if len(selectors) > 1:
+            sources = [(kind.resources, kind.labels) for kind in self._kinds]
+            sources += [(host.total, host.labels) for host in self._hosts]
+            for rules in selectors:
+                if any(matches(rules, labels) and covers(total, asked) for total, labels in sources):
+                    return rules
+        return selectors[0] if selectors else ()
+
+    def _measure(self) -> list[float]:
+        """Each item's share of the largest type, which stays the same from pass to pass."""
+        names, kinds = self._space.names, self._fleet.policy.kinds
+        largest = [max((kind.resources.get(name, 0) for kind in kinds), default=0) * 1e4 for name in names]
+        return [
+            max(1e-6, sum(amount / max(largest[d], amount) for d, amount in item.load if d < len(names)))
+            for item in self._space.items
+        ]
+
+    def run(self, work: Work) -> Placement:
+        result, left = Placement(), list(self._counts)
+        busy, empty, pending = [], [], []
+        for host, room in zip(self._hosts, self._rooms, strict=True):
+            (pending if host.pending else empty if self._is_empty(host) else busy).append((host, room))
+        self._fill(busy, left, result.used)
+        after_busy = list(left)
+        self._fill(empty, left, result.used)
+        result.ready = self._whole(left)
+        self._fill(pending, left, result.used)
+        result.served = result.owned = self._whole(left)
+        if any(left):
+            self._buy(result, after_busy, left, self._stock(empty + pending), work)
+        return result
+
+    def _is_empty(self, host: Host) -> bool:
+        """Ray fills a node that is in use as it likes; the others are packed together with what is bought."""
+        total, available = host.total, host.available
+        return host.kind in self._fleet.kinds and (
+            available is total or all(available.get(name) == total.get(name) for name in self._space.names)
+        )
+
+    def _fill(self, hosts: Sequence[tuple[Host, Room]], left: list[int], used: set[str]) -> None:
+        useless: set[Room] = set()
+        order = [index for index in self._order if left[index]]
+        for host, room in hosts:
+            remaining = host.times
+            while remaining and order and room not in useless:
+                pattern = first_fit(self._space.items, order, left, room)
+                if not pattern:
+                    useless.add(room)
+                    break
+                times = min(remaining, *(left[index] // count for index, count in pattern))
+                for index, count in pattern:
+                    left[index] -= count * times
+                    if not left[index]:
+                        order.remove(index)
+                remaining -= times
+                used.add(host.id)
+
+    def _whole(self, left: Sequence[int]) -> dict[Want, int]:
+        whole = dict(self._wanted)
+        for (want, each), count, missing in zip(self._parts, self._counts, left, strict=True):
+            whole[want] = min(whole[want], (count - missing) // each)
+        return whole
+
+    def _stock(self, hosts: Sequence[tuple[Host, Room]]) -> list[_Stock]:
+        """Nodes of one type differ by a few bytes of memory, so each counts as the least of them."""
+        sized = [d for d, name in enumerate(self._space.names) if name in ("memory", "object_store_memory")]
+        groups: dict[object, dict[Room, list[Host]]] = {}
+        for host, room in hosts:
+            outline = [amount.bit_length() if d in sized else amount for d, amount in enumerate(room.free)]
+            groups.setdefault((host.kind, *outline), {}).setdefault(room, []).append(host)
+        stock = []
+        for rooms in groups.values():
+            least = Room(tuple(map(min, zip(*(room.free for room in rooms), strict=True))), min(rooms).slivers)
+            if any(fit(item, least, 1) for item in self._space.items):
+                stock.append(_Stock(least, [host for alike in rooms.values() for host in alike]))
+        return stock
+
+    def _buy(self, result: Placement, counts: list[int], left: list[int], stock: list[_Stock], work: Work) -> None:
+        costs, items = self._fleet.costs, self._space.items
+        offers = [Offer(room, costs[kind.name], False) for kind, room in zip(self._kinds, self._new, strict=True)]
+        offers += [Offer(group.room, costs.get(group.hosts[0].kind, 1.0), True) for group in stock]
+        limits = [self._allowance.by_kind[kind.name] for kind in self._kinds]
+        limits += [sum(host.times for host in group.hosts) for group in stock]
+        possible = [i for i in self._order if counts[i] and any(fit(items[i], offer.room, 1) for offer in offers)]
+        if not any(left[index] for index in possible):
+            return
+        sizes = [self._sizes[index] for index in possible]
+        least, dearest = max(min(sizes), max(sizes) / 1000), max(offer.price for offer in offers)
+        penalties = [
+            20 * dearest * max(1.0, size / least) * (_GANG_WEIGHT if self._parts[index][0].gangs else 1)
+            for index, size in zip(possible, sizes, strict=True)
+        ]
+        problem = Problem([items[index] for index in possible], sizes, penalties, offers)
+        start = Packing(tuple(counts[index] for index in possible), tuple(limits), self._allowance.overall)
+        packing = cheapest(problem, start, work)
+        for index, missing in zip(possible, packing.counts, strict=True):
+            left[index] = missing
+        result.served = self._whole(left)
+        taken = [before - after for before, after in zip(limits, packing.limits, strict=True)]
+        result.purchase = +Counter({kind.name: count for kind, count in zip(self._kinds, taken, strict=False)})
+        if not result.purchase:
+            result.owned = result.served
+        result.used.update(host.id for group in stock for host in group.hosts)

@@ -1,0 +1,88 @@
+"""Serves wants from a fleet, with each placement group whole or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from muster.autoscaler.planner.filling import Work
+from muster.autoscaler.planner.fleet import Allowance, Fleet
+from muster.autoscaler.planner.placement import Host, Placement, place
+from muster.autoscaler.planner.shapes import could_hold
+from muster.autoscaler.planner.wants import Want
+from muster.constants import PLANNER_GANG_TRIALS, PLANNER_WORK
+
+
+def serve(fleet: Fleet, wants: Sequence[Want], allowance: Allowance) -> Placement:
+    """Place tasks and placement groups on what is free."""
+    if not wants:
+        return Placement()
+    hosts = _hosts(fleet, (), whole=False)
+    counts = {want: want.count if _has_home(fleet, hosts, want, allowance) else 0 for want in wants}
+    placement = place(fleet, hosts, counts, allowance, Work(PLANNER_WORK))
+    if not _broken(counts, placement):
+        return placement
+    counts |= _admit(fleet, hosts, [want for want in wants if want.gangs and counts[want]], allowance)
+    work = Work(PLANNER_WORK)
+    while broken := _broken(counts, placement := place(fleet, hosts, counts, allowance, work)):
+        counts[broken[-1]] = placement.served[broken[-1]]
+    return placement
+
+
+def reserve(fleet: Fleet, wants: Sequence[Want], allowance: Allowance, staying: Container[str] = ()) -> Placement:
+    """Place request_resources() on the nodes' totals, starting with those that stay anyway."""
+    if not wants:
+        return Placement()
+    counts = {want: want.count for want in wants}
+    return place(fleet, _hosts(fleet, staying, whole=True), counts, allowance, Work(PLANNER_WORK))
+
+
+def _hosts(fleet: Fleet, staying: Container[str], *, whole: bool) -> list[Host]:
+    hosts = []
+    for node in sorted(
+        fleet.nodes.values(), key=lambda n: (n.pending, not n.is_head, 0 if n.id in staying else n.idle_s, n.id)
+    ):
+        labels = node.labels
+        if node.pending and node.kind in fleet.kinds:
+            labels = {**fleet.kinds[node.kind].labels, **labels}
+        available = node.total if whole else node.available
+        kind = "" if node.is_head else node.kind
+        hosts.append(Host(node.id, kind, node.total, available, labels, node.gangs, node.pending))
+    for name, count in fleet.ordered.items():
+        new = fleet.kinds[name]
+        hosts.append(Host("", name, new.resources, new.resources, new.labels, frozenset(), True, count))
+    return hosts
+
+
+def _has_home(fleet: Fleet, hosts: Sequence[Host], want: Want, allowance: Allowance) -> bool:
+    """A quick test that spares the search the placement groups that plainly cannot be placed."""
+    if not want.gangs:
+        return True
+    kinds = [fleet.kinds[name] for name, room in allowance.by_kind.items() if room and allowance.overall]
+    return all(
+        any(could_hold(key, kind.resources, kind.labels) for kind in kinds)
+        or any(could_hold(key, host.available, host.labels) for host in hosts)
+        for key, _ in want.parts
+    )
+
+
+def _broken(counts: dict[Want, int], placement: Placement) -> list[Want]:
+    return [want for want, count in counts.items() if want.gangs and placement.served[want] < count]
+
+
+def _admit(fleet: Fleet, hosts: Sequence[Host], gangs: Sequence[Want], allowance: Allowance) -> dict[Want, int]:
+    """How many of each group fit whole, first come first served."""
+    admitted = dict.fromkeys(gangs, 0)
+    work, trials = Work(PLANNER_WORK), PLANNER_GANG_TRIALS
+    for want in gangs:
+        low, high = 0, want.count
+        count = high
+        while low < high and trials:
+            trials -= 1
+            trial = {**admitted, want: count}
+            if _broken(trial, place(fleet, hosts, trial, allowance, work)):
+                high = count - 1
+            else:
+                low = count
+            count = (low + high + 1) // 2
+        admitted[want] = low
+    return admitted

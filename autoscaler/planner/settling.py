@@ -1,0 +1,150 @@
+"""Tells demand that is worth buying for from demand that is counted twice, or is about to be gone."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import inf
+
+from muster.autoscaler.planner.shapes import ShapeKey
+from muster.autoscaler.planner.space import Ask, Space, fit
+from muster.autoscaler.planner.wants import task_wants
+from muster.autoscaler.snapshot import Demand, Gang, Member, Needs, Snapshot
+from muster.constants import DEMAND_SETTLE_S, DRAIN_HORIZON_S, GANG_JOIN_SETTLE_S, HELD_AFTER_S, JOIN_SETTLE_S
+
+_SETTLE_S = DEMAND_SETTLE_S - 1e-6  # four steps of a quarter second must count as one second
+_MOST_PER_NODE = 1_000_000  # for a shape that asks for nothing
+
+
+@dataclass
+class _Sample:
+    time: float
+    count: int
+    excess: int  # the count, less the room that was free then or has joined since
+    running: int  # how many of the shape the used resources amount to
+
+
+class _Queue:
+    """The recent history of one shape.
+
+    A task that shows as both queued and running raises the excess of demand over room, but only until the next
+    report. So the least excess over that long is real.
+    """
+
+    def __init__(self, now: float, running_before: int) -> None:
+        self._since = now
+        self._samples = deque([_Sample(now - 1e-3, 0, 0, running_before)])
+        self._ceilings: list[_Sample] = []  # the excess at each recent join
+        self._drained_at = self._fell_at = -inf
+
+    def moving(self, now: float) -> bool:
+        return now - self._fell_at < HELD_AFTER_S
+
+    def note_join(self, now: float, capacity: int) -> None:
+        """Work that waited moves onto a new node, and goes on showing as queued while its workers start."""
+        last = self._samples[-1]
+        self._ceilings.append(_Sample(now, last.count, last.excess, last.running))
+        for sample in (*self._samples, *self._ceilings):
+            sample.excess -= capacity
+
+    def settle(self, now: float, count: int, room: int, capacity: int, join_s: float) -> int:
+        if count < self._samples[-1].count:
+            self._fell_at = now
+        self._samples.append(_Sample(now, count, count - room, capacity - room))
+        while now - self._samples[1].time > DRAIN_HORIZON_S:
+            self._samples.popleft()
+        self._ceilings = [ceiling for ceiling in self._ceilings if now - ceiling.time < JOIN_SETTLE_S]
+        if now - self._since < _SETTLE_S:
+            return 0
+        if not capacity:  # nothing runs it, so nothing counts it twice
+            return count
+        if self._drain_rate(now) * join_s >= count:
+            self._drained_at = now
+        if now - self._drained_at < _SETTLE_S:
+            return 0
+        return max(0, min(count, room + min(sample.excess for sample in (*self._window(now), *self._ceilings))))
+
+    def _window(self, now: float) -> Iterable[_Sample]:
+        for sample in reversed(self._samples):
+            yield sample
+            if now - sample.time >= _SETTLE_S:
+                return
+
+    def _drain_rate(self, now: float) -> float:
+        """Tasks finished per second. Those that left the queue only to fill free room will not be followed."""
+        last = self._samples[-1]
+        peak = max(self._samples, key=lambda sample: sample.count)
+        started = last.running - min(sample.running for sample in self._samples)
+        return (peak.count - last.count - started) / (now - peak.time) if now > peak.time else 0.0
+
+
+class DemandFilter:
+    """Give it every snapshot, in order."""
+
+    def __init__(self) -> None:
+        self._reset("")
+
+    def _reset(self, session: str) -> None:
+        self._session = session
+        self._queues: dict[ShapeKey, _Queue] = {}
+        self._gangs: dict[str, float] = {}  # by id: from when it counts
+        self._recent: deque[tuple[float, Sequence[Member]]] = deque()
+
+    def settle(self, snapshot: Snapshot, now: float, join_s: float) -> Needs:
+        """The needs to buy for. `join_s` is how long a new node takes to join."""
+        if snapshot.session != self._session or (self._recent and now < self._recent[-1][0]):
+            self._reset(snapshot.session)
+        members = [member for member in snapshot.members if not member.draining]
+        joined = []
+        if self._recent and (self._queues or self._gangs):
+            known = {member.engine_id for member in self._recent[-1][1]}
+            joined = [member for member in members if member.engine_id not in known]
+        demands = self._demands(snapshot.needs.demands, members, joined, now, join_s)
+        gangs = self._settled_gangs(snapshot.needs.gangs, now, joined=bool(joined))
+        self._recent.append((now, members))
+        while len(self._recent) > 1 and now - self._recent[1][0] >= DEMAND_SETTLE_S:
+            self._recent.popleft()
+        return Needs(demands, gangs, snapshot.needs.requested)
+
+    def _demands(
+        self, raw: Sequence[Demand], members: Sequence[Member], joined: Sequence[Member], now: float, join_s: float
+    ) -> tuple[Demand, ...]:
+        wants = task_wants(raw)
+        keys = [want.parts[0][0] for want in wants]
+        self._queues = {key: self._queues[key] for key in keys if key in self._queues}
+        for key, (_, capacity) in _measure(list(self._queues), joined).items():
+            if capacity:
+                self._queues[key].note_join(now, capacity)
+        earlier = self._recent[0][1] if self._recent else ()
+        for key, (room, capacity) in _measure([key for key in keys if key not in self._queues], earlier).items():
+            self._queues[key] = _Queue(now, capacity - room)
+        measured = _measure(keys, members)
+        demands = []
+        for key, want in zip(keys, wants, strict=True):
+            queue = self._queues[key]
+            if want.shape and (count := queue.settle(now, want.count, *measured[key], join_s)):
+                demands.append(Demand(want.shape, count, queue.moving(now)))
+        return tuple(demands)
+
+    def _settled_gangs(self, gangs: Sequence[Gang], now: float, *, joined: bool) -> tuple[Gang, ...]:
+        """A group still shows as pending while Ray reserves its bundles."""
+        earliest = now + GANG_JOIN_SETTLE_S if joined else -inf
+        self._gangs = {gang.id: max(earliest, self._gangs.get(gang.id, now + _SETTLE_S)) for gang in gangs}
+        return tuple(gang for gang in gangs if self._gangs[gang.id] <= now)
+
+
+def _measure(keys: Sequence[ShapeKey], members: Sequence[Member]) -> dict[ShapeKey, tuple[int, int]]:
+    """For each shape on its own: how many fit in what is free, and how many on the nodes if they were empty."""
+    if not keys:
+        return {}
+    space = Space([Ask(asked, selectors[0] if len(selectors) == 1 else ()) for asked, selectors in keys])
+    free = Counter(space.room(member.total, member.available, member.labels, frozenset()) for member in members)
+    empty = Counter(space.room(member.total, member.total, member.labels, frozenset()) for member in members)
+    return {
+        key: (
+            sum(fit(item, room, _MOST_PER_NODE) * times for room, times in free.items()),
+            sum(fit(item, room, _MOST_PER_NODE) * times for room, times in empty.items()),
+        )
+        for key, item in zip(keys, space.items, strict=True)
+    }
