@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from muster.updater.files.patterns import Filter
 
@@ -15,9 +15,10 @@ _COARSE_TICK_NS = 2 * 10**9
 
 
 class Selection:
-    """rsync_exclude and rsync_filter."""
+    """rsync_exclude and rsync_filter, and exact names that are `withheld` whatever those say."""
 
-    def __init__(self, exclude: Sequence[str] = (), ignore_files: Sequence[str] = ()) -> None:
+    def __init__(self, exclude: Sequence[str], ignore_files: Sequence[str], withheld: Sequence[bytes] = ()) -> None:
+        self._withheld = withheld
         self._excludes = Filter.from_excludes(exclude)
         self._ignore_files = [os.fsencode(os.path.basename(name)) for name in ignore_files]
 
@@ -26,36 +27,47 @@ class Selection:
         name = os.path.basename(path)
         return self._excludes.excludes(name, name, is_folder)
 
-    def walk(self, root: bytes, top: bytes = b"") -> Iterator[tuple[bytes, bytes, os.stat_result]]:
-        """(relative name, path, status) of the files, links and folders within, each folder before its contents.
+    def walk(
+        self, root: bytes, top: bytes = b"", on_error: Callable[[OSError], None] | None = None
+    ) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
+        """(name, path, status) of the files, links and folders within, each folder before its contents.
 
-        `top` is the folder's own name, where patterns see it: when it is copied itself and not just its contents.
+        Names start with `top`: the folder's own name, when it is copied itself and not just its contents.
         """
-        seen_as = top + b"/" if top else b""
-        pending = [(root, b"", self._excludes)]
+        pending = [(root, top + b"/" if top else b"", self._excludes)]
         while pending:
             folder, prefix, rules = pending.pop()
             try:
-                with os.scandir(folder) as listing:
-                    entries = {entry.name: entry for entry in listing}
+                rules, found = self._list(folder, prefix, rules)
+            except OSError as error:
+                if not isinstance(error, VANISHED):
+                    (on_error or _raise)(error)
+                continue
+            yield from found
+            pending += [(path, name + b"/", rules) for name, path, status in found if stat.S_ISDIR(status.st_mode)]
+
+    def _list(
+        self, folder: bytes, prefix: bytes, rules: Filter
+    ) -> tuple[Filter, list[tuple[bytes, bytes, os.stat_result]]]:
+        with os.scandir(folder) as listing:
+            entries = {entry.name: entry for entry in listing}
+        for name in self._ignore_files:
+            if name in entries and entries[name].is_file():
+                rules = rules.with_ignore_file(_read(entries[name].path), prefix)
+        found = []
+        for name in sorted(entries):
+            entry = entries[name]
+            if self._withheld and prefix + name in self._withheld:
+                continue
+            if rules.rules and rules.excludes(prefix + name, name, entry.is_dir(follow_symlinks=False)):
+                continue
+            try:
+                status = entry.stat(follow_symlinks=False)
             except VANISHED:
                 continue
-            for name in self._ignore_files:
-                if name in entries and entries[name].is_file():
-                    rules = rules.with_ignore_file(_read(entries[name].path), seen_as + prefix)
-            for name in sorted(entries):
-                entry, relative = entries[name], prefix + name
-                if rules.rules and rules.excludes(seen_as + relative, name, entry.is_dir(follow_symlinks=False)):
-                    continue
-                try:
-                    status = entry.stat(follow_symlinks=False)
-                except VANISHED:
-                    continue
-                kind = stat.S_IFMT(status.st_mode)
-                if kind == stat.S_IFDIR:
-                    pending.append((entry.path, relative + b"/", rules))
-                if kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-                    yield relative, entry.path, status
+            if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                found.append((prefix + name, entry.path, status))
+        return rules, found
 
 
 def outwait_tick(modified_ns: int) -> None:
@@ -72,3 +84,7 @@ def _read(path: bytes) -> bytes:
             return file.read()
     except VANISHED:
         return b""
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -1,0 +1,142 @@
+"""Putting files, links and folders in place. Also runs on nodes: see `bundle`."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+
+from muster.updater.files.wire import PIECE_BYTES, CopyFailed, shown
+
+_WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+_CREATE = _WRITE | os.O_CREAT | os.O_EXCL
+
+
+def look(path: bytes) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except FileNotFoundError:
+        return None
+
+
+class Disk:
+    """Follows no link but those in a destination's own path. As root, it hands what is new to `owner`."""
+
+    def __init__(self, owner: tuple[int, int] | None = None) -> None:
+        self._owner = owner
+        self._user = owner[0] if owner else os.geteuid() if hasattr(os, "geteuid") else 0
+        self._draft_name = b".muster-%s.part" % os.urandom(6).hex().encode()
+        self._folders: dict[bytes, tuple[int, int]] = {}  # the mode and time that each gets at the end
+        self._entered: set[tuple[int, int]] = set()  # by inode, since names may differ in case alone
+
+    def make_destination(self, path: bytes) -> None:
+        if not os.path.isdir(path):
+            if os.path.lexists(path):
+                raise CopyFailed("in_the_way", f"{shown(path)} is not a folder")
+            os.makedirs(path, exist_ok=True)
+            self._hand_over(path, None)
+
+    def folder(self, path: bytes, mode: int, modified_ns: int) -> None:
+        status = look(path)
+        if status is None or not stat.S_ISDIR(status.st_mode):
+            if status:
+                os.unlink(path)
+            with contextlib.suppress(FileExistsError):  # another copy to the same place
+                os.mkdir(path, mode | 0o700)
+            self._hand_over(path, None)
+            status = os.lstat(path)
+            if not stat.S_ISDIR(status.st_mode):
+                raise CopyFailed("in_the_way", f"{shown(path)} is not a folder")
+        self._entered.add((status.st_dev, status.st_ino))
+        if status.st_uid == self._user:  # someone else's folder keeps its mode
+            if status.st_mode & 0o700 != 0o700:
+                os.chmod(path, status.st_mode & 0o7777 | 0o700)
+            self._folders[path] = (mode, modified_ns)
+
+    def link(self, path: bytes, points_to: bytes, modified_ns: int) -> bool:
+        """Whether it changed."""
+        old = look(path)
+        if old and stat.S_ISLNK(old.st_mode) and os.readlink(path) == points_to:
+            return False
+        draft = self._draft_beside(path)
+        os.symlink(points_to, draft)
+        try:
+            if os.utime in os.supports_follow_symlinks:
+                os.utime(draft, ns=(modified_ns, modified_ns), follow_symlinks=False)
+            self._replace(draft, path, old)
+        except BaseException:
+            _discard(draft)
+            raise
+        return True
+
+    def open_file(self, path: bytes, *, in_place: bool) -> tuple[int, bytes]:
+        """A descriptor and the path that it writes to. Close it, then call `keep_file` or `drop_file`."""
+        old = look(path) if in_place else None
+        if old and stat.S_ISREG(old.st_mode):
+            if not old.st_mode & stat.S_IWUSR:
+                os.chmod(path, old.st_mode & 0o7777 | stat.S_IWUSR)
+            try:
+                return os.open(path, _WRITE | os.O_TRUNC), path
+            except OSError as error:
+                if error.errno != errno.ETXTBSY:  # a running program can only be replaced
+                    raise
+        draft = self._draft_beside(path)
+        return os.open(draft, _CREATE, 0o600), draft
+
+    def keep_file(self, written: bytes, path: bytes, old: os.stat_result | None, mode: int, modified_ns: int) -> None:
+        os.utime(written, ns=(modified_ns, modified_ns))
+        os.chmod(written, mode)
+        if written == path:
+            return
+        try:
+            self._replace(written, path, old)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not (old and stat.S_ISREG(old.st_mode)):
+                raise
+            # Inside a container, a mounted file cannot be replaced.
+            with open(written, "rb") as draft, open(path, "wb") as file:
+                file.writelines(iter(lambda: draft.read(PIECE_BYTES), b""))
+            os.unlink(written)
+            self.keep_file(path, path, old, mode, modified_ns)
+
+    def drop_file(self, written: bytes, path: bytes) -> None:
+        if written != path:
+            _discard(written)
+
+    def finish(self) -> None:
+        """Folders get their modes and times last, since writing within them needs the one and changes the other."""
+        for path, (mode, modified_ns) in reversed(list(self._folders.items())):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                status = os.lstat(path)
+                if status.st_mtime_ns != modified_ns:
+                    os.utime(path, ns=(modified_ns, modified_ns))
+                if stat.S_IMODE(status.st_mode) != mode:
+                    os.chmod(path, mode)
+
+    def _draft_beside(self, path: bytes) -> bytes:
+        return os.path.join(os.path.dirname(path), self._draft_name)
+
+    def _replace(self, draft: bytes, path: bytes, old: os.stat_result | None) -> None:
+        if old and stat.S_ISDIR(old.st_mode):
+            # A link in place of a folder that this copy uses would lead the folder's files elsewhere.
+            if (old.st_dev, old.st_ino) in self._entered or os.listdir(path):
+                raise CopyFailed("in_the_way", f"{shown(path)} is a folder, where the source has a file or link")
+            os.rmdir(path)
+        self._hand_over(draft, old)
+        os.replace(draft, path)
+
+    def _hand_over(self, path: bytes, old: os.stat_result | None) -> None:
+        if self._owner:
+            with contextlib.suppress(PermissionError):  # a network disk may have its own idea of owners
+                os.lchown(path, *((old.st_uid, old.st_gid) if old else self._owner))
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def _discard(path: bytes) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,164 @@
+"""One copy between this machine and a node: starting the node's side, showing progress and explaining failures."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from muster.constants import PROCESS_EXIT_WAIT_S, TRANSFER_REPORT_PERIOD_S
+from muster.errors import MusterError
+from muster.model import Reporter, Transfer
+from muster.schemas.config import FileRules
+from muster.updater.files.bundle import NO_PYTHON, node_command, opening
+from muster.updater.files.disk import Disk
+from muster.updater.files.receiver import Destination, Receiver
+from muster.updater.files.sender import Sender, Source
+from muster.updater.files.wire import Channel, CopyFailed, Tally, to_text
+from muster.updater.transport.base import Process, Transport
+from muster.updater.transport.running import in_background
+
+_HINTS = {
+    "denied": "Choose a target that the user can write to. On a node, sudo without a password also does.",
+    "missing": "Check the source's path.",
+    "unreadable": "Correct the permissions, or list it in rsync_exclude.",
+    "full": "Free some space. For a node, raise its type's disk_gb.",
+    "in_the_way": "Muster deletes no folder's contents: move it away, or choose another target.",
+    "garbled": "The node sent something that Muster's own code does not. Treat the node with suspicion.",
+}
+_NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
+
+
+@dataclass(frozen=True)
+class Copied:
+    files: int = 0  # and links
+    bytes: int = 0
+
+
+class NoPython(MusterError):
+    code = "no_python"
+
+
+def host_command(as_root: bool) -> str:
+    return node_command("sudo -n " if as_root else "")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    transport: Transport
+    label: str
+    report: Reporter
+    command: Callable[[bool], str] = host_command  # starts the node's side, as root or not
+
+    def send(self, pairs: Sequence[tuple[Source, str]], *, are_mounts: bool) -> Copied:
+        """Copy each source to its path on the node, as root if nothing less will do."""
+        job = {"destinations": [(_path_text(target), are_mounts) for _, target in pairs]}
+        tally = self._tally()
+
+        def work(channel: Channel) -> None:
+            Sender(channel, tally).send([[source] for source, _ in pairs])
+
+        before = Copied()
+        try:
+            self._converse(self.command(False), job, work)
+        except CopyFailed as failure:
+            if failure.kind != "denied":
+                raise _explained(failure) from None
+            before = Copied(**failure.facts["copied"])
+            tally.files, tally.done_bytes, tally.total_bytes = before.files, before.bytes, before.bytes
+            try:
+                self._converse(self.command(True), {**job, "user": failure.facts["user"]}, work)
+            except CopyFailed as second:
+                raise _explained(failure if second.kind == "ended" else second) from None
+        tally.files += before.files
+        return self._finish(tally)
+
+    def fetch(self, source: str, target: str, rules: FileRules) -> Copied:
+        job = {
+            "source": _path_text(source),
+            "exclude": [_path_text(pattern) for pattern in rules.exclude],
+            "filters": [_path_text(name) for name in rules.filters],
+        }
+        tally = self._tally()
+
+        def work(channel: Channel) -> None:
+            # No set-user-id program from a node.
+            Receiver(channel, tally, Disk(), mode_mask=0o1777).receive([Destination(os.fsencode(target), False)])
+            with contextlib.suppress(EOFError):
+                channel.receive()  # raises if some files could not be read
+
+        try:
+            self._converse(self.command(False), job, work)
+        except CopyFailed as failure:
+            raise _explained(failure) from None
+        return self._finish(tally)
+
+    def _converse(self, command: str, job: dict[str, Any], work: Callable[[Channel], None]) -> None:
+        with contextlib.closing(self.transport.spawn(command)) as process:
+            peer = _Peer(process)
+            try:
+                process.write(opening(job))
+                peer.channel.await_greeting()
+                work(peer.channel)
+            except EOFError:
+                raise peer.last_words() from None
+            except _NONSENSE as error:
+                raise CopyFailed("garbled", f"a message made no sense ({error!r})") from error
+
+    def _tally(self) -> Tally:
+        due = 0.0
+
+        def show(tally: Tally) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + TRANSFER_REPORT_PERIOD_S
+                total = max(tally.total_bytes, tally.done_bytes)
+                self.report(Transfer(self.label, tally.done_bytes, total, tally.files))
+
+        return Tally(show)
+
+    def _finish(self, tally: Tally) -> Copied:
+        self.report(Transfer(self.label, tally.done_bytes, tally.done_bytes, tally.files, finished=True))
+        return Copied(tally.files, tally.done_bytes)
+
+
+class _Peer:
+    """The node's side, as a channel."""
+
+    def __init__(self, process: Process) -> None:
+        self.channel = Channel(process.read, self._write)
+        self._process = process
+        self._complaints: deque[bytes] = deque(maxlen=8)
+        self._listener = in_background(lambda: self._complaints.extend(iter(process.read_error, b"")))
+
+    def last_words(self) -> Exception:
+        self._listener.join(PROCESS_EXIT_WAIT_S)
+        code = self._process.wait()
+        if code == NO_PYTHON:
+            return NoPython("Copying files needs Python 3.7 or later on the node.", "Use an image that has python3.")
+        said = b"".join(self._complaints)[-2000:].decode(errors="replace").strip()
+        return CopyFailed("ended", f"the node's side ended with exit code {code}", {"output": said})
+
+    def _write(self, data: bytes) -> None:
+        if not self._listener.is_alive():
+            self.channel.receive()  # it has ended: rather than send the rest to no one, raise its reason
+        self._process.write(data)
+
+
+def _path_text(path: str) -> str:
+    return to_text(os.fsencode(path))
+
+
+def _explained(failure: CopyFailed) -> MusterError:
+    where = " on the node" if "user" in failure.facts else ""
+    return MusterError(
+        f"Copying files failed{where}: {failure.message}.",
+        _HINTS.get(failure.kind, ""),
+        code="no_such_file" if failure.kind == "missing" else "copy_failed",
+        detail=str(failure.facts.get("output", "")),
+    )

@@ -1,0 +1,174 @@
+"""The side of a copy that gets the files. It trusts nothing that it is sent. Also runs on nodes: see `bundle`."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import stat
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from muster.updater.files.disk import Disk, look, write_all
+from muster.updater.files.wire import (
+    ASK,
+    DATA,
+    DONE,
+    FILE,
+    FILE_FACTS,
+    LIST,
+    RESULT,
+    ROOT,
+    SKIP,
+    WANT,
+    Channel,
+    CopyFailed,
+    Tally,
+    shown,
+    to_bytes,
+)
+
+_KINDS = {errno.EACCES: "denied", errno.EPERM: "denied", errno.ENOSPC: "full", errno.EDQUOT: "full"}
+_FORBIDDEN = b"\0\\:" if os.name == "nt" else b"\0"
+
+
+class Destination(NamedTuple):
+    path: bytes
+    is_mount: bool  # then a lone file goes to exactly this path, and keeps its inode
+
+
+class _Wanted(NamedTuple):
+    position: int
+    size: int
+    old: os.stat_result | None
+    in_place: bool
+
+
+class Receiver:
+    def __init__(self, channel: Channel, tally: Tally, disk: Disk, mode_mask: int = 0o7777) -> None:
+        self._channel = channel
+        self._tally = tally
+        self._disk = disk
+        self._mode_mask = mode_mask
+        self._wanted: dict[bytes, _Wanted] = {}
+        self._position = 0  # among the entries since the last ASK
+        self._folders: dict[bytes, bytes] = {}  # where the present root's folders are, by name
+        self._lone: Destination | None = None  # where the next entry goes, if it is its root's only one
+        self._busy_with = b""
+
+    def receive(self, destinations: Sequence[Destination]) -> None:
+        try:
+            self._serve(dict(enumerate(destinations)))
+            self._disk.finish()
+        except OSError as error:
+            kind = _KINDS.get(error.errno or 0, "other")
+            raise CopyFailed(kind, f"{shown(self._busy_with)}: {error.strerror}") from None
+        self._channel.send_value(RESULT, self._tally.files)
+
+    def _serve(self, unused: dict[int, Destination]) -> None:
+        while True:
+            kind, body = self._channel.receive()
+            if kind == ROOT:
+                number, lone = json.loads(body)
+                self._start_root(unused.pop(number), lone)
+            elif kind == LIST:
+                for entry in json.loads(body):
+                    self._consider(*entry)
+                    self._position += 1
+            elif kind == ASK:
+                self._fetch_wanted()
+            elif kind == DONE:
+                return
+            else:
+                raise CopyFailed("garbled", "a message came out of turn")
+
+    def _start_root(self, destination: Destination, lone: bool) -> None:
+        path = self._busy_with = destination.path
+        is_folder = os.path.isdir(path) or not os.path.basename(path)
+        if lone and destination.is_mount and is_folder:
+            raise CopyFailed("in_the_way", f"{shown(path)} is a folder (to mount a file into it, end it with a slash)")
+        if lone and not is_folder:
+            self._disk.make_destination(os.path.dirname(path) or b".")
+            self._folders, self._lone = {}, destination
+        else:
+            self._disk.make_destination(path.rstrip(b"/") or b"/")
+            self._folders, self._lone = {b"": os.path.join(os.path.realpath(path), b"")}, None
+
+    def _consider(self, text: str, mode: int, size: int, modified_ns: int, link: str) -> None:
+        name, lone, permissions = to_bytes(text), self._lone, mode & self._mode_mask
+        self._lone = None
+        if stat.S_ISDIR(mode) and not name:
+            path = self._folders[b""][:-1]
+            if not _keeps_its_mode(path):
+                self._disk.folder(path, permissions, modified_ns)
+            return
+        path = self._busy_with = _real_parent(lone.path) if lone else self._locate(name)
+        self._wanted.pop(path, None)  # where mounts overlap, the later one wins
+        if stat.S_ISREG(mode):
+            old = look(path)
+            if not (old and _is_current(old, size, modified_ns)):
+                self._wanted[path] = _Wanted(self._position, size, old, bool(lone and lone.is_mount))
+            elif stat.S_IMODE(old.st_mode) != permissions and os.name != "nt":
+                os.chmod(path, permissions)
+        elif stat.S_ISDIR(mode):
+            self._disk.folder(path, permissions, modified_ns)
+            self._folders[name] = path + b"/"
+        elif self._disk.link(path, to_bytes(link), modified_ns):
+            self._tally.add(0, files=1)
+
+    def _locate(self, name: bytes) -> bytes:
+        """Only ever directly within a folder that this copy has found to be a real one."""
+        parent, slash, last = name.rpartition(b"/")
+        odd = last in (b"", b".", b"..") or (slash and not parent) or last.translate(None, _FORBIDDEN) != last
+        if odd or parent not in self._folders:
+            raise CopyFailed("garbled", f"the name {shown(name)!r} does not lie within the target")
+        return self._folders[parent] + last
+
+    def _fetch_wanted(self) -> None:
+        wanted, self._wanted, self._position = self._wanted, {}, 0
+        self._tally.total_bytes += sum(each.size for each in wanted.values())
+        self._channel.send_value(WANT, [each.position for each in wanted.values()])
+        for path, each in wanted.items():
+            self._busy_with = path
+            kind, body = self._channel.receive()
+            if kind != SKIP:
+                self._write(path, each, kind, body)
+
+    def _write(self, path: bytes, wanted: _Wanted, kind: int, body: bytes) -> None:
+        descriptor, written = self._disk.open_file(path, in_place=wanted.in_place)
+        try:
+            try:
+                mode, modified_ns = self._write_pieces(descriptor, kind, body)
+            finally:
+                os.close(descriptor)
+            self._disk.keep_file(written, path, wanted.old, mode & self._mode_mask, modified_ns)
+        except BaseException:
+            self._disk.drop_file(written, path)
+            raise
+        self._tally.add(0, files=1)
+
+    def _write_pieces(self, descriptor: int, kind: int, body: bytes) -> tuple[Any, ...]:
+        while kind == DATA:
+            write_all(descriptor, body)
+            self._tally.add(len(body))
+            kind, body = self._channel.receive()
+        if kind != FILE:
+            raise CopyFailed("garbled", "a message came out of turn")
+        write_all(descriptor, body[FILE_FACTS.size :])
+        self._tally.done_bytes += len(body) - FILE_FACTS.size
+        return FILE_FACTS.unpack_from(body)
+
+
+def _is_current(old: os.stat_result, size: int, modified_ns: int) -> bool:
+    # To the microsecond, which Windows and network disks can keep too.
+    return stat.S_ISREG(old.st_mode) and old.st_size == size and old.st_mtime_ns // 1000 == modified_ns // 1000
+
+
+def _real_parent(path: bytes) -> bytes:
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def _keeps_its_mode(path: bytes) -> bool:
+    """A source folder's mode on one of these could lock the user out, or break the system."""
+    home = os.path.realpath(os.path.expanduser(b"~"))
+    return path in (b"", home, home + b"/.ssh", b"/tmp") or bool(os.stat(path).st_mode & stat.S_ISVTX)

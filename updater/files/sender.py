@@ -1,0 +1,157 @@
+"""The side of a copy that has the files. Also runs on nodes: see `bundle`."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from muster.updater.files.tree import VANISHED, Selection, outwait_tick
+from muster.updater.files.wire import (
+    ASK,
+    DATA,
+    DONE,
+    FILE,
+    FILE_FACTS,
+    LIST,
+    PIECE_BYTES,
+    RESULT,
+    ROOT,
+    SKIP,
+    WANT,
+    Channel,
+    CopyFailed,
+    Tally,
+    shown,
+    to_text,
+)
+
+_LIST_ENTRIES = 500
+_ROUND_ENTRIES = 30_000  # bounds the memory of both sides, at one round trip each
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_MODE_MASK = ~0o022 if os.name == "nt" else ~0  # Windows calls everything writable by all
+
+
+class Source(NamedTuple):
+    path: bytes
+    name: bytes  # what it is called within the destination; empty if it is the destination, and then links are followed
+    selection: Selection
+
+
+def named_source(path: bytes, selection: Selection) -> Source:
+    """By rsync's rule: with a trailing slash a folder's contents are copied, and without it the folder."""
+    name = os.path.basename(path)
+    return Source(path, b"" if name in (b".", b"..") else name, selection)
+
+
+class Sender:
+    def __init__(self, channel: Channel, tally: Tally) -> None:
+        self._channel = channel
+        self._tally = tally
+        self._listed: list[tuple[bytes, int]] = []  # since the last ASK
+        self._batch: list[Any] = []
+        self._unreadable = 0
+        self._first_unreadable = ""
+
+    def send(self, roots: Sequence[Sequence[Source]]) -> None:
+        """The sources of each of the receiver's destinations, in its order."""
+        for number, sources in enumerate(roots):
+            if sources:
+                self._send_root(number, sources)
+        self._send_wanted()
+        self._channel.send_value(DONE, None)
+        self._tally.files = int(self._channel.expect(RESULT))
+        if self._unreadable:
+            others = f" and {self._unreadable - 1} more" if self._unreadable > 1 else ""
+            raise CopyFailed("unreadable", f"{self._first_unreadable}{others} could not be read; the rest was copied")
+
+    def _send_root(self, number: int, sources: Sequence[Source]) -> None:
+        found = [(source, _status(source)) for source in sources]
+        lone = len(found) == 1 and not stat.S_ISDIR(found[0][1].st_mode)
+        self._send_batch()
+        self._channel.send_value(ROOT, [number, lone])
+        for source, status in found:
+            for name, path, each in self._entries(source, status):
+                self._list(name, path, each)
+
+    def _entries(self, source: Source, status: os.stat_result) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
+        is_folder = stat.S_ISDIR(status.st_mode)
+        if source.name and source.selection.skips(source.name, is_folder):
+            return
+        if is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            yield source.name, source.path, status
+        if is_folder:
+            yield from source.selection.walk(source.path, source.name, self._note_unreadable)
+
+    def _list(self, name: bytes, path: bytes, status: os.stat_result) -> None:
+        try:
+            link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else b""
+        except VANISHED:
+            return
+        self._batch.append(
+            (to_text(name), status.st_mode & _MODE_MASK, status.st_size, status.st_mtime_ns, to_text(link))
+        )
+        self._listed.append((path, status.st_size))
+        if len(self._listed) >= _ROUND_ENTRIES:
+            self._send_wanted()
+        elif len(self._batch) >= _LIST_ENTRIES:
+            self._send_batch()
+
+    def _send_batch(self) -> None:
+        if self._batch:
+            self._channel.send_value(LIST, self._batch)
+            self._batch = []
+
+    def _send_wanted(self) -> None:
+        self._send_batch()
+        self._channel.send_value(ASK, None)
+        wanted = [self._listed[position] for position in self._channel.expect(WANT)]
+        self._listed = []
+        self._tally.total_bytes += sum(size for _, size in wanted)
+        for path, _ in wanted:
+            self._send_file(path)
+
+    def _send_file(self, path: bytes) -> None:
+        try:
+            descriptor = os.open(path, _READ_FLAGS)
+        except OSError as error:
+            if not isinstance(error, VANISHED):
+                self._note_unreadable(error)
+            self._channel.send(SKIP)
+            return
+        try:
+            self._send_content(descriptor)
+        except OSError as error:
+            raise CopyFailed("unreadable", f"{shown(path)}: {error.strerror}") from None
+        finally:
+            os.close(descriptor)
+
+    def _send_content(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):  # replaced since it was listed
+            self._channel.send(SKIP)
+            return
+        outwait_tick(status.st_mtime_ns)
+        left = status.st_size  # no further, or a growing log would never end
+        while True:
+            piece = os.read(descriptor, min(left, PIECE_BYTES))
+            left -= len(piece)
+            if not (left and piece):
+                break
+            self._channel.send(DATA, piece)
+            self._tally.add(len(piece))
+        self._channel.send(FILE, FILE_FACTS.pack(status.st_mode & _MODE_MASK, status.st_mtime_ns), piece)
+        self._tally.add(len(piece), files=1)
+
+    def _note_unreadable(self, error: OSError) -> None:
+        self._unreadable += 1
+        self._first_unreadable = self._first_unreadable or f"{shown(error.filename)} ({error.strerror})"
+
+
+def _status(source: Source) -> os.stat_result:
+    try:
+        return os.stat(source.path, follow_symlinks=not source.name)
+    except OSError as error:
+        kind = "missing" if isinstance(error, VANISHED) else "unreadable"
+        raise CopyFailed(kind, f"{shown(source.path)}: {error.strerror}") from None

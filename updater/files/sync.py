@@ -1,0 +1,131 @@
+"""Copying files between the laptop, the head and the workers. Only changed files travel, and nothing is deleted."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from muster.errors import UsageError
+from muster.model import Note, Reporter, ignore
+from muster.schemas.config import Docker, FileRules
+from muster.updater.files.container import Container
+from muster.updater.files.digests import mount_target
+from muster.updater.files.exchange import Copied, Exchange
+from muster.updater.files.sender import Source, named_source
+from muster.updater.files.tree import Selection
+from muster.updater.paths import NODE_DIR, host_path
+from muster.updater.transport.base import Transport
+
+__all__ = ["Copied", "download", "push_mounts", "relay", "tree_stamp", "upload"]
+
+_EACH_NODES_OWN = (NODE_DIR, ".ssh/authorized_keys")  # left out when a target holds the head's home
+
+
+def push_mounts(transport: Transport, rules: FileRules, *, in_container: bool, report: Reporter = ignore) -> Copied:
+    """From the laptop to a node. Where mounts overlap, the deeper target wins."""
+    selection = Selection(rules.exclude, rules.filters)
+    pairs = []
+    for written, source in sorted(rules.mounts.items()):
+        if os.path.isfile(source) and selection.skips(os.fsencode(source), is_folder=False):
+            report(Note(f"{source} is not copied, since rsync_exclude matches it.", warning=True))
+            continue
+        target = host_path(mount_target(written, source), in_container=in_container)
+        pairs.append((Source(os.fsencode(source), b"", selection), target))
+    return Exchange(transport, "file_mounts", report).send(pairs, are_mounts=True) if pairs else Copied()
+
+
+def relay(
+    transport: Transport,
+    targets: Sequence[str],
+    rules: FileRules,
+    *,
+    from_container: bool,
+    to_container: bool,
+    home: Path,
+) -> Copied:
+    """From this machine, the head, to the same targets on a worker. Missing ones are skipped."""
+    pairs = [
+        (source, host_path(target, in_container=to_container))
+        for target, source in _head_copies(targets, rules, from_container, home)
+    ]
+    return Exchange(transport, "files", ignore).send(pairs, are_mounts=True) if pairs else Copied()
+
+
+def tree_stamp(targets: Sequence[str], rules: FileRules, *, in_container: bool, home: Path) -> str:
+    """Changes whenever `relay` would have something new to send. It reads no file."""
+    digest = hashlib.sha256()
+    for target, source in _head_copies(targets, rules, in_container, home):
+        try:
+            digest.update(_stamp(os.fsencode(target), os.stat(source.path)))
+        except OSError:
+            continue
+        for name, _, status in source.selection.walk(source.path, on_error=lambda error: None):
+            digest.update(_stamp(name, status))
+    return digest.hexdigest()[:20]
+
+
+def upload(
+    transport: Transport,
+    source: str,
+    target: str,
+    rules: FileRules,
+    *,
+    docker: Docker | None = None,
+    report: Reporter = ignore,
+) -> Copied:
+    """As `rsync -a SOURCE node:TARGET`. With `docker`, the target is inside the container."""
+    path = _local_path(source)
+    if not os.path.lexists(path):
+        raise UsageError(f"{source} does not exist.", "Check the source's path.", code="no_such_file")
+    chosen = named_source(os.fsencode(path), Selection(rules.exclude, rules.filters))
+    if chosen.name and chosen.selection.skips(chosen.name, os.path.isdir(path)):
+        report(Note(f"{source} is not copied, since rsync_exclude matches it.", warning=True))
+    exchange = Exchange(transport, source, report)
+    if docker:
+        return Container(exchange, docker).send(chosen, target)
+    return exchange.send([(chosen, target)], are_mounts=False)
+
+
+def download(
+    transport: Transport,
+    source: str,
+    target: str,
+    rules: FileRules,
+    *,
+    docker: Docker | None = None,
+    report: Reporter = ignore,
+) -> Copied:
+    """As `rsync -a node:SOURCE TARGET`; the source may be a glob. With `docker`, it is inside the container."""
+    exchange = Exchange(transport, source, report)
+    return (Container(exchange, docker) if docker else exchange).fetch(source, _local_path(target), rules)
+
+
+def _local_path(path: str) -> str:
+    if not path:
+        raise UsageError("The local path is empty.", "Give a path; `.` is the current folder.")
+    return os.path.expanduser(path)
+
+
+def _head_copies(targets: Sequence[str], rules: FileRules, in_container: bool, home: Path) -> list[tuple[str, Source]]:
+    copies = []
+    for target in sorted({target.rstrip("/") or "/" for target in targets}):
+        path = os.path.join(home, re.sub("^~(/+|$)", "", host_path(target, in_container=in_container)))
+        if os.path.exists(path):
+            selection = Selection(rules.exclude, rules.filters, withheld=_own_files_within(path, home))
+            copies.append((target, Source(os.fsencode(path), b"", selection)))
+    return copies
+
+
+def _own_files_within(path: str, home: Path) -> list[bytes]:
+    names = [os.path.relpath(home.resolve() / own, os.path.realpath(path)) for own in _EACH_NODES_OWN]
+    return [os.fsencode(name) for name in names if name.split("/")[0] not in (".", "..")]
+
+
+def _stamp(name: bytes, status: os.stat_result) -> bytes:
+    # A folder's own time also moves with files that are excluded.
+    content = (0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns)
+    return b"%s\0%d %d %d\0" % (name, status.st_mode, *content)
