@@ -85,6 +85,15 @@ TRANSFER_REPORT_PERIOD_S = 0.2
 
 REPORT_PERIOD_S = 5.0
 UNSTARTED_NODE_S = 30 * 60.0
+AGENT_CALL_S = 90.0
+AGENT_LEAVE_S = 180.0
+AGENT_SILENCE_S = 15.0
+CLOUD_INIT_WAIT_S = 1200
+APT_LOCK_WAIT_S = 600
+WATCHDOG_POLL_S = 2
+SHM_PERCENT = 33  # of available memory, for a container
+SHM_MAX_BYTES = 200 * 10**9
+# Those that apply inside the agent are in updater/agent/limits.py, since it travels alone.
 
 # Engines
 
@@ -185,6 +194,8 @@ LONGEST_LINE_BYTES = 65_536
 FOLLOW_SILENCE_S = 20.0  # a followed log's connection counts as lost after this
 RECONNECT_PAUSE_S = 2.0
 SYNC_DEADLINE_S = 1800.0
+SYNC_POLL_S = 0.25
+UPLOADS_AT_ONCE = 4
 DUMP_FILE_BYTES = 5_000_000  # of each file, its end
 DUMP_SILENCE_S = 120.0
 DASHBOARD_PORT = 8265

@@ -22,6 +22,7 @@ from muster.cli.views.plan import changes_view, plan_view
 from muster.cli.views.problems import show_problems
 from muster.cluster.results import Question
 from muster.constants import TRANSFER_LINE_PERIOD_S
+from muster.errors import UsageError
 from muster.model import Event, Findings, NodeRows, NodeStatus, Note, Problem, Role, Transfer
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -77,6 +78,15 @@ class Progress:
             if question.plan or question.changes:
                 output.say("")
             return not question.text or output.confirm(question.text, yes=self._yes)
+
+    def confirm_unless_lossy(self, question: Question) -> bool:
+        """For an `up` that is only a step toward something else: it may add, but not replace what is running."""
+        changes = question.changes + (question.plan.changes if question.plan else ())
+        lossy = [change.text for change in changes if change.action in ("replace", "terminate")]
+        if lossy:
+            message = "The file has changed so that running nodes would be replaced or ended."
+            raise UsageError(message, "Run `muster up` first, or leave out --start.", detail="\n".join(lossy))
+        return self.confirm(question)
 
     def confirm_rollback(self, question: Question) -> bool:
         """Only a person's Ctrl-C is asked about: whatever sent another signal is not there to answer."""

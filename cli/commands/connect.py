@@ -1,0 +1,79 @@
+"""`get-head-ip`, `get-worker-ips`, `dashboard` and `ssh-config`: ways in for other programs."""
+
+from __future__ import annotations
+
+import click
+
+from muster.cli import options, output
+from muster.cli.opening import open_cluster
+from muster.cli.options import ClusterFile
+from muster.cli.views.words import count
+from muster.constants import DASHBOARD_PORT
+from muster.errors import NotReady
+from muster.model import Role
+
+PORT = click.IntRange(1, 65535)
+NO_ADDRESS_HINT = "Try again in a moment. In a private subnet, set provider.use_internal_ips."
+
+
+@click.command("get-head-ip")
+@options.cluster_file
+@options.logging_options
+def get_head_ip(file: ClusterFile) -> None:
+    """Print the head's public address, or its private one with use_internal_ips."""
+    handle = open_cluster(file).handle
+    head = handle.find_head()
+    address = handle.address(head)
+    if address is None:
+        raise NotReady(f"The head {head.id} has no address to print.", NO_ADDRESS_HINT)
+    output.result(address)
+
+
+@click.command("get-worker-ips")
+@options.cluster_file
+@options.logging_options
+def get_worker_ips(file: ClusterFile) -> None:
+    """Print each running worker's public address, or its private one with use_internal_ips."""
+    handle = open_cluster(file).handle
+    instances = handle.instances()
+    if not instances:
+        raise handle.no_such_cluster()
+    addresses = [handle.address(node) for node in instances if node.role is Role.WORKER and node.alive]
+    for address in filter(None, addresses):
+        output.result(address)
+    if missing := addresses.count(None):
+        output.warn(f"Left out {count(missing, 'worker')} with no address. {NO_ADDRESS_HINT}")
+
+
+@click.command("dashboard")
+@options.cluster_file
+@click.option("-p", "--port", type=PORT, default=DASHBOARD_PORT, metavar="PORT", help="On this machine (8265).")
+@click.option("--remote-port", type=PORT, default=DASHBOARD_PORT, metavar="PORT", help="On the head (8265).")
+@options.cache_option
+@options.logging_options
+def dashboard(file: ClusterFile, port: int, remote_port: int, no_config_cache: bool) -> None:
+    """Open a tunnel from localhost to Ray's dashboard, and tell its token. Runs until Ctrl-C."""
+    from muster.cluster.remote.dashboard import hold_dashboard
+    from muster.cluster.remote.forward import Ports
+
+    def announce(token: str | None) -> None:
+        output.result(f"Dashboard  http://localhost:{port}")
+        if token:
+            output.result(f"Token      {token}")
+        output.say("Ctrl-C closes the tunnel.")
+
+    hold_dashboard(open_cluster(file).handle, Ports(port, remote_port), announce)
+
+
+@click.command("ssh-config")
+@options.cluster_file
+@options.logging_options
+def ssh_config(file: ClusterFile) -> None:
+    """Print OpenSSH entries for the running nodes: NAME for the head and NAME-ID for each worker.
+
+    Host keys are pinned, and workers are reached through the head. Save them to a file, and name it with `ssh -F` or
+    in an Include line at the top of ~/.ssh/config.
+    """
+    from muster.cluster.remote.openssh import ssh_config
+
+    output.result(ssh_config(open_cluster(file).handle).rstrip())

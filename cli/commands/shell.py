@@ -1,0 +1,217 @@
+"""`attach`, `exec` and `submit`. Their usual path loads neither rich nor the cloud's SDK."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from muster.cli import options, output, terminal
+from muster.cli.opening import open_cluster
+from muster.cli.options import ClusterFile
+from muster.cluster.handle import Handle, Link
+from muster.cluster.remote import execute
+from muster.cluster.remote.forward import Ports, forwarding
+from muster.cluster.remote.scripts import Multiplexer
+from muster.cluster.remote.streams import Streams
+from muster.errors import UsageError
+from muster.model import Role
+
+
+def _ports(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[Ports]:
+    forwards = []
+    for value in dict.fromkeys(values):
+        parts = value.split(":")
+        if len(parts) > 2 or not all(part.isdecimal() and 0 < int(part) < 65536 for part in parts):
+            raise click.BadParameter(f"{value!r} is not PORT or LOCAL:REMOTE, with ports from 1 to 65535.")
+        forwards.append(Ports(int(parts[0]), int(parts[-1])))
+    return forwards
+
+
+session_options = options.together(
+    click.option("--start", is_flag=True, help="Run `up` first, without asking or restarting Ray."),
+    click.option("--tmux", is_flag=True, help="Inside tmux."),
+    click.option("--screen", is_flag=True, help="Inside screen."),
+    click.option(
+        "-p",
+        "--port-forward",
+        "ports",
+        metavar="[LOCAL:]PORT",
+        multiple=True,
+        callback=_ports,
+        help="Meanwhile, reach the node's port on localhost.",
+    ),
+    options.cache_option,
+)
+job_options = options.together(
+    session_options,
+    click.option("--stop", is_flag=True, help="End the cluster afterwards, even if you have disconnected."),
+    options.usage_stats_option,
+    options.logging_options,
+)
+
+
+@click.command("attach")
+@options.cluster_file
+@click.option("--node", "--node-ip", "node", metavar="ID", help="A worker's id or address, instead of the head.")
+@click.option("-N", "--new", is_flag=True, help="Open a new tmux or screen session instead of joining one.")
+@session_options
+@options.logging_options
+def attach(file: ClusterFile, node: str | None, new: bool, **flags: Any) -> None:
+    """Open a shell on the head, inside its container if it has one."""
+    from muster.cluster.remote.attach import attach
+
+    program = _multiplexer(flags)
+    if new and not program:
+        raise click.UsageError("--new needs --tmux or --screen.")
+    if program and not terminal.is_interactive():
+        raise UsageError(f"--{program} needs a terminal.", f"To start a detached job, use `muster exec --{program}`.")
+    handle = _handle(file, flags)
+    with _connected(handle, node, flags["ports"]) as link:
+        code = attach(handle, link, _streams(), program=program, new=new)
+    raise click.exceptions.Exit(code)
+
+
+@click.command("exec")
+@options.cluster_file
+@click.argument("command", nargs=-1, required=True, metavar="COMMAND")
+@click.option("--node", metavar="ID", help="A worker's id or address, instead of the head.")
+@click.option("-A", "--all-nodes", is_flag=True, help="On every running node at once, with prefixed lines.")
+@click.option(
+    "--run-env",
+    type=click.Choice(["auto", "host", "docker"]),
+    default="auto",
+    help="By default, in the container if there is one.",
+)
+@job_options
+def exec_command(
+    file: ClusterFile,
+    command: tuple[str, ...],
+    node: str | None,
+    all_nodes: bool,
+    run_env: execute.RunEnv,
+    **flags: Any,
+) -> None:
+    """Run a shell command on the head, in a login shell.
+
+    Exits with the command's code, or 255 if Muster itself fails. With --tmux or --screen the command is detached and
+    its output goes to a file on the node.
+    """
+    job = execute.Job(options.shell_command(command), run_env, flags["stop"])
+    program = _multiplexer(flags)
+    clashes = {"--node": node is not None, "--stop": job.stop, "-p": flags["ports"], f"--{program}": program}
+    if all_nodes and (clash := next((name for name, given in clashes.items() if given), None)):
+        raise click.UsageError(f"--all-nodes cannot be used with {clash}.")
+    if job.stop and node not in (None, "head"):
+        raise click.UsageError("--stop works only for a command on the head.")
+    handle = _handle(file, flags)
+    if all_nodes:
+        from muster.cli.views.everywhere import run_on_all
+
+        raise click.exceptions.Exit(run_on_all(handle, job))
+    with _connected(handle, node, flags["ports"]) as link:
+        code = _detach(file, handle, link, job, program) if program else _foreground(file, handle, link, job)
+    raise click.exceptions.Exit(code)
+
+
+@click.command("submit", context_settings={"ignore_unknown_options": True})
+@options.cluster_file
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", nargs=-1, metavar="[-- ARGUMENTS...]")
+@click.option("--args", "old_arguments", hidden=True)
+@click.option("--extra-screen-args", metavar="TEXT", help="More options for screen.")
+@job_options
+def submit(
+    file: ClusterFile,
+    script: str,
+    arguments: tuple[str, ...],
+    old_arguments: str | None,
+    extra_screen_args: str | None,
+    **flags: Any,
+) -> None:
+    """Copy SCRIPT to the head's home folder and run it with python.
+
+    Exits with the script's code, or 255 if Muster itself fails. Each argument reaches the script as it was given.
+    """
+    from muster.cluster.remote.copy import send_script
+
+    program = _multiplexer(flags)
+    if old_arguments and arguments:
+        raise click.UsageError("Give the script's arguments after `--` or with --args, not both.")
+    if extra_screen_args and program != "screen":
+        raise click.UsageError("--extra-screen-args needs --screen.")
+    words, extra = arguments or _split("--args", old_arguments), _split("--extra-screen-args", extra_screen_args)
+    handle = _handle(file, flags)
+    with _connected(handle, None, flags["ports"]) as link:
+        name = send_script(link, script, handle.docker_for(link.instance))
+        job = execute.Job(execute.script_command(name, words), stop=flags["stop"])
+        code = _detach(file, handle, link, job, program, extra) if program else _foreground(file, handle, link, job)
+    raise click.exceptions.Exit(code)
+
+
+def _split(option: str, text: str | None) -> list[str]:
+    try:
+        return shlex.split(text or "")
+    except ValueError as error:
+        raise click.UsageError(f"{option}: {error}.") from None
+
+
+def _multiplexer(flags: dict[str, Any]) -> Multiplexer | None:
+    if flags["tmux"] and flags["screen"]:
+        raise click.UsageError("Choose one of --tmux and --screen.")
+    return "tmux" if flags["tmux"] else "screen" if flags["screen"] else None
+
+
+def _handle(file: ClusterFile, flags: dict[str, Any]) -> Handle:
+    if flags["start"]:
+        from muster.cli.views.progress import Progress
+        from muster.cluster.results import UpOptions
+
+        usage_stats = False if flags.get("disable_usage_stats") else None
+        wanted = UpOptions(no_restart=True, usage_stats=usage_stats, use_cache=not flags["no_config_cache"])
+        with Progress(yes=True) as progress:
+            open_cluster(file, progress).up(
+                wanted, confirm=progress.confirm_unless_lossy, confirm_rollback=progress.confirm_rollback
+            )
+    return open_cluster(file).handle
+
+
+@contextlib.contextmanager
+def _connected(handle: Handle, node: str | None, ports: Sequence[Ports]) -> Iterator[Link]:
+    if node == "":
+        raise click.UsageError("--node is empty.")
+    with handle.reach(node) as link, forwarding(link.transport, ports, handle.report):
+        for forward in ports:
+            output.say(f"localhost:{forward.local} leads to port {forward.remote} of {link.instance.id}.")
+        yield link
+
+
+def _streams(*, with_terminal: bool = True) -> Streams:
+    own = terminal.OwnTerminal() if with_terminal and terminal.is_interactive() else None
+    return Streams(terminal.write_stdout, terminal.write_stderr, terminal.standard_input(), own)
+
+
+def _foreground(file: ClusterFile, handle: Handle, link: Link, job: execute.Job) -> int:
+    # A remote terminal would hang up on the job when the connection goes, and --stop promises otherwise.
+    code = execute.Running(handle, link, job, _streams(with_terminal=not job.stop)).finish()
+    if job.stop:
+        output.say(f"The head is ending the cluster. `{file.command('status')}` shows how far it is.")
+    return code
+
+
+def _detach(
+    file: ClusterFile, handle: Handle, link: Link, job: execute.Job, program: Multiplexer, extra: Sequence[str] = ()
+) -> int:
+    detached = execute.detach(handle, link, job, program, extra)
+    where = "" if link.instance.role is Role.HEAD else f" --node {link.instance.id}"
+    on_host = " --run-env host" if handle.docker_for(link.instance) else ""
+    output.say(f"Started in {program} session {detached.session} on {link.instance.id}.")
+    output.say(detached.log, label="output:", wrap=False)
+    output.say(f"{file.command('exec')}{where}{on_host} 'tail -f {detached.log}'", label="follow:", wrap=False)
+    output.say(f"{file.command('attach')}{where} --{program}", label="  join:", wrap=False)
+    if job.stop:
+        output.warn("The cluster ends when the command does, and that file with it unless the head is only stopped.")
+    return 0

@@ -1,0 +1,135 @@
+"""Copying files to and from a running cluster."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+import time
+from pathlib import Path
+
+from muster import records
+from muster.autoscaler.monitor.protocol import BULLETIN_FILE, SYNC_FILE, Bulletin
+from muster.cluster.handle import Handle, Link
+from muster.cluster.remote.everywhere import Outcome, on_each, running_nodes
+from muster.constants import MONITOR_START_DEADLINE_S, SYNC_DEADLINE_S, SYNC_POLL_S, UPLOADS_AT_ONCE
+from muster.errors import MusterError, NotReady, UsageError
+from muster.model import Event, Note, Reporter, Transfer
+from muster.schemas.config import Docker, FileRules
+from muster.updater.files import sync
+from muster.updater.files.digests import mount_target
+from muster.updater.paths import host_path, quote_path
+
+
+def send(handle: Handle, source: str, target: str) -> None:
+    """To the head, by rsync's rules for slashes."""
+    _check_source(source)
+    with handle.reach() as head:
+        _upload(handle, head, source, target, handle.report)
+
+
+def send_everywhere(handle: Handle, source: str, target: str) -> list[Outcome[sync.Copied]]:
+    _check_source(source)
+    nodes = running_nodes(handle)
+
+    def upload(link: Link) -> sync.Copied:
+        def report(event: Event) -> None:
+            if isinstance(event, Transfer):
+                handle.report(dataclasses.replace(event, label=f"{event.label} to {link.instance.id}"))
+            elif link is head:  # a warning about the source is the same for every node
+                handle.report(event)
+
+        return _upload(handle, link, source, target, report)
+
+    with handle.reach() as head:
+        return on_each(handle, head, nodes, upload, at_once=UPLOADS_AT_ONCE)
+
+
+def send_script(link: Link, script: str, docker: Docker | None) -> str:
+    """Into the home folder, whatever rsync_exclude says. Returns its name there."""
+    name = os.path.basename(script)
+    sync.upload(link.transport, os.path.realpath(script), f"~/{name}", FileRules(), docker=docker)
+    return name
+
+
+def send_mounts(handle: Handle) -> None:
+    """Once to the head, whose monitor passes them on. Returns when every running worker has them."""
+    rules = _mount_rules(handle)
+    for source in rules.mounts.values():
+        _check_source(source)
+    with handle.reach() as head:
+        in_container = handle.docker_for(head.instance) is not None
+        sync.push_mounts(head.transport, rules, in_container=in_container, report=handle.report)
+        word = os.urandom(8).hex()
+        done = head.transport.run(f"echo {word} >{SYNC_FILE}.{word} && mv {SYNC_FILE}.{word} {SYNC_FILE}")
+        if done.exit_code:
+            raise _only_the_head("its monitor could not be told", done.stderr.decode(errors="replace"))
+        _await_workers(head, word)
+    handle.report(Note("Every running node has the files."))
+
+
+def receive(handle: Handle, source: str, target: str) -> None:
+    with handle.reach() as head:
+        _download(handle, head, source, target, handle.config.files)
+
+
+def receive_mounts(handle: Handle) -> None:
+    rules = _mount_rules(handle)
+    with handle.reach() as head:
+        for written, local in rules.mounts.items():
+            # Asked of the node, since the local copy may be what is missing.
+            remote = mount_target(written, local) if os.path.exists(local) else written.rstrip("/") or "/"
+            is_folder = os.path.isdir(local) or (not os.path.exists(local) and _is_folder(handle, head, remote))
+            _download(handle, head, posixpath.join(remote, "") if is_folder else remote, local, rules)
+
+
+def fetch(handle: Handle, remote: str, local: str) -> None:
+    """A job's results, whole: what keeps a file from being uploaded must not lose it at teardown."""
+    with handle.reach() as head:
+        _download(handle, head, remote, local, FileRules())
+
+
+def _upload(handle: Handle, link: Link, source: str, target: str, report: Reporter) -> sync.Copied:
+    docker = handle.docker_for(link.instance)
+    return sync.upload(link.transport, source, target, handle.config.files, docker=docker, report=report)
+
+
+def _download(handle: Handle, link: Link, source: str, target: str, rules: FileRules) -> None:
+    Path(target).expanduser().parent.mkdir(parents=True, exist_ok=True)
+    sync.download(link.transport, source, target, rules, docker=handle.docker_for(link.instance), report=handle.report)
+
+
+def _is_folder(handle: Handle, link: Link, target: str) -> bool:
+    path = host_path(target, in_container=handle.docker_for(link.instance) is not None)
+    return link.transport.run(f"test -d {quote_path(path)}").exit_code == 0
+
+
+def _check_source(source: str) -> None:
+    if not os.path.lexists(os.path.expanduser(source)):
+        raise UsageError(f"{source} does not exist.", "Check the source's path.", code="no_such_file")
+
+
+def _mount_rules(handle: Handle) -> FileRules:
+    if not handle.config.files.mounts:
+        raise UsageError("The file has no file_mounts to copy.", "Give SOURCE and TARGET.")
+    return handle.config.files
+
+
+def _await_workers(head: Link, word: str) -> None:
+    started = changed = time.monotonic()
+    previous = b""
+    while time.monotonic() - started < SYNC_DEADLINE_S:
+        written = head.transport.run(f"cat {BULLETIN_FILE}").stdout
+        if written != previous:
+            previous, changed = written, time.monotonic()
+            if written and records.loads(Bulletin, written).synced == word:
+                return
+        elif time.monotonic() - changed > MONITOR_START_DEADLINE_S:
+            raise _only_the_head("its monitor is not running")
+        time.sleep(SYNC_POLL_S)
+    raise NotReady("Some workers still lack the files. The monitor keeps trying.", "`muster monitor` shows why.")
+
+
+def _only_the_head(cause: str, detail: str = "") -> MusterError:
+    message = f"The head has the files, but {cause}, so the workers do not."
+    return NotReady(message, "`muster up --no-restart` starts the monitor and copies them.", detail=detail)

@@ -1,0 +1,156 @@
+"""`cluster-dump`: every node's logs and state in one archive, with secrets taken out."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import platform
+import tarfile
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from muster import records
+from muster.cluster.handle import Handle, Link
+from muster.cluster.remote import scripts
+from muster.cluster.remote.dashboard import head_secrets
+from muster.cluster.remote.everywhere import on_each, running_nodes
+from muster.cluster.remote.redact import redact
+from muster.cluster.remote.streams import in_background, whole_lines
+from muster.constants import DUMP_FILE_BYTES, DUMP_SILENCE_S, VERSION
+from muster.errors import MusterError, UsageError
+from muster.model import Instance, Role
+from muster.updater.paths import NODE_DIR
+from muster.updater.shell import user_command
+
+FORMAT_VERSION = 1
+# Named one by one: plans, specs and keys lie beside them.
+MUSTER_STATE = ("agent/report.json", "monitor/status.json")
+MUSTER_LOGS = ("agent/*.log*", "monitor/*.log*", "monitor/events.jsonl*", "monitor/nodes/*.log")
+RAY_SESSION = "$RAY_TMPDIR/ray/session_latest"
+
+
+@dataclass(frozen=True)
+class DumpOptions:
+    hosts: Sequence[str] = ()  # ids or addresses; none: every running node
+    container: str | None = None  # instead of the file's
+    logs: bool = True
+    debug_state: bool = True
+    pip: bool = True
+    processes: bool = True
+    processes_verbose: bool = True
+
+
+@dataclass(frozen=True)
+class Dump:
+    path: str
+    nodes: tuple[str, ...]
+    files: int
+    missed: Mapping[str, str]  # why, by node
+
+
+class _Archive:
+    def __init__(self, tar: tarfile.TarFile, secrets: Sequence[str]) -> None:
+        self._tar, self._secrets = tar, secrets
+        self._lock = threading.Lock()
+        self.files = 0
+
+    def add(self, name: str, content: bytes) -> None:
+        content = redact(content, self._secrets)
+        entry = tarfile.TarInfo("/".join(part for part in PurePosixPath(name).parts if part.strip("./")))
+        entry.size, entry.mtime, entry.mode = len(content), int(time.time()), 0o600
+        with self._lock:
+            self._tar.addfile(entry, io.BytesIO(content))
+            self.files += 1
+
+
+def dump(handle: Handle, path: Path, options: DumpOptions) -> Dump:
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"An archive cannot be written at {path}.", "Give -o a file name in a folder that exists.")
+    nodes = list({node.id: node for node in map(handle.find_node, options.hosts)}.values()) or running_nodes(handle)
+    head = handle.connect_head()
+    with head.transport, tempfile.TemporaryDirectory(dir=path.parent, prefix=".muster-dump-") as folder:
+        draft = Path(folder, "draft")
+        draft.touch(0o600)
+        with tarfile.open(draft, "w:gz", compresslevel=6) as tar:
+            archive = _Archive(tar, _secrets(handle, head))
+            outcomes = on_each(handle, head, nodes, lambda link: _gather(handle, link, options, archive))
+            missed = {outcome.instance.id: outcome.error.message for outcome in outcomes if outcome.error}
+            archive.add("cluster.json", _summary(handle, nodes, missed))
+        os.replace(draft, path)
+    return Dump(str(path), tuple(node.id for node in nodes if node.id not in missed), archive.files, missed)
+
+
+def _secrets(handle: Handle, head: Link) -> list[str]:
+    secrets = list(handle.config.provider.aws_credentials.values())
+    for known in filter(None, (head_secrets(head), handle.store.known_secrets())):
+        secrets += [known.token, known.uplink, known.head_key_private]
+    return secrets
+
+
+def _summary(handle: Handle, nodes: Sequence[Instance], missed: Mapping[str, str]) -> bytes:
+    summary = {
+        "version": FORMAT_VERSION,
+        "cluster": handle.config.name,
+        "provider": handle.config.provider.type,
+        "region": handle.config.provider.region,
+        "laptop": {"muster": VERSION, "python": platform.python_version(), "system": platform.platform()},
+        "instances": nodes,
+        "missed": missed,
+    }
+    return json.dumps(records.to_plain(summary), indent=2).encode()
+
+
+def _gather(handle: Handle, link: Link, options: DumpOptions, archive: _Archive) -> None:
+    node = link.instance
+    folder = f"{'head' if node.role is Role.HEAD else 'worker'}-{node.id}"
+    commands = {"system.txt": "uname -a; uptime; df -h . /tmp; free -m"}
+    if options.processes:
+        columns = f"pid,ppid,pcpu,rss,etime,{'args' if options.processes_verbose else 'comm'}"
+        # An embedded node shares the user's own machine, whose other processes are no part of the cluster.
+        ours = ' | grep -F -e "$HOME" -e ray::' if node.home else ""
+        commands["processes.txt"] = f"ps -A -ww -o {columns} | cut -c 1-4000 | grep -v -F 'def end_of'{ours}"
+    own = {"muster": (f"~/{NODE_DIR}", MUSTER_STATE + (MUSTER_LOGS if options.logs else ()))}
+    _receive(link, _request(own, commands), archive, folder)
+
+    docker = handle.docker_for(node)
+    if docker and options.container:
+        docker = dataclasses.replace(docker, container_name=options.container)
+    patterns = ["logs/**"] if options.logs else ["logs/debug_state*.txt"] if options.debug_state else []
+    ray = {"ray": (RAY_SESSION, patterns)} if handle.config.engine == "ray" else {}
+    request = _request(ray, {"pip.txt": "python -m pip freeze"} if options.pip else {})
+    _receive(link, user_command(request, docker=docker, terminal=False), archive, folder)
+
+
+def _request(files: Mapping[str, tuple[str, Sequence[str]]], commands: Mapping[str, str]) -> str:
+    source = Path(__file__).with_name("gather_script.py").read_text(encoding="utf-8")
+    return scripts.python(source, json.dumps({"limit": DUMP_FILE_BYTES, "files": files, "commands": commands}))
+
+
+def _receive(link: Link, command: str, archive: _Archive, folder: str) -> None:
+    complaint = bytearray()
+
+    def listen() -> None:
+        with contextlib.suppress(MusterError):
+            complaint.extend(b"".join(iter(process.read_error, b"")))
+
+    with contextlib.closing(link.transport.spawn(command)) as process:
+        process.close_input()
+        listener = in_background(listen)
+        for line in whole_lines(process, DUMP_SILENCE_S):
+            if line.startswith(b"item "):
+                _, name, content = line.split(b" ")
+                path = f"{folder}/{base64.b64decode(name).decode(errors='replace')}"
+                archive.add(path, zlib.decompress(base64.b64decode(content)))
+        listener.join()
+        if process.wait():
+            last = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+            raise MusterError(f"Not everything could be gathered: {last or 'the reader failed'}")

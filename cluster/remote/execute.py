@@ -1,0 +1,146 @@
+"""Running a user's command on one node or all, in the foreground or detached."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import BinaryIO, Literal
+
+from muster.cluster.handle import Handle, Link
+from muster.cluster.remote import scripts
+from muster.cluster.remote.scripts import Multiplexer
+from muster.cluster.remote.streams import Relay, Streams, Write
+from muster.constants import SIGNAL_GRACE_S, SSH_CONNECT_TIMEOUT_S
+from muster.errors import Interrupted, MusterError, Unreachable, UsageError
+from muster.model import Note
+from muster.schemas.config import Docker
+from muster.updater.shell import user_command
+
+RunEnv = Literal["auto", "host", "docker"]
+
+
+@dataclass(frozen=True)
+class Job:
+    command: str
+    run_env: RunEnv = "auto"
+    stop: bool = False  # end the whole cluster afterwards; on the head only
+
+
+@dataclass(frozen=True)
+class Detached:
+    session: str
+    log: str  # on the host, not in the container
+
+
+def execute(
+    handle: Handle,
+    command: str,
+    *,
+    node: str | None = None,
+    stdout: Write,
+    stderr: Write,
+    stdin: BinaryIO | None = None,
+) -> int:
+    with handle.reach(node) as link:
+        return Running(handle, link, Job(command), Streams(stdout, stderr, stdin)).finish()
+
+
+class Running:
+    """A job in the foreground."""
+
+    def __init__(self, handle: Handle, link: Link, job: Job, streams: Streams) -> None:
+        self._handle, self._link, self._job, self._streams = handle, link, job, streams
+        self._docker = container(handle, link, job.run_env)
+        self._name = _new_name(8)
+
+    def finish(self) -> int:
+        """Run it, and return its exit code. If this is interrupted, or its reader goes away, the job is ended."""
+        terminal = self._streams.terminal
+        process = self._link.transport.spawn(self._line(), terminal=terminal.size() if terminal else None)
+        try:
+            with terminal.raw() if terminal else contextlib.nullcontext():
+                return Relay(process, self._streams).wait()
+        except Unreachable:
+            raise
+        except BaseException as cause:
+            if not (self._job.stop and _is_hang_up(cause)):
+                self.end(cause)
+            raise
+        finally:
+            process.close()
+
+    def end(self, cause: BaseException) -> None:
+        """Closing the connection would not do it: sshd and docker both leave a command with no terminal running."""
+        by_key = isinstance(cause, KeyboardInterrupt) and getattr(cause, "signal_number", 2) == signal.SIGINT
+        script = scripts.end(self._name, "INT" if by_key else "TERM")
+        line = user_command(script, docker=self._docker, terminal=False, login_shell=False)
+        try:
+            self._link.transport.run(line, timeout=3 * SIGNAL_GRACE_S + SSH_CONNECT_TIMEOUT_S)
+        except Unreachable:
+            self._handle.report(Note(f"The command may still be running on {self._link.instance.id}.", warning=True))
+
+    def _line(self) -> str:
+        command = scripts.endable(scripts.unbuffered(self._job.command), self._name)
+        line = user_command(command, docker=self._docker, terminal=self._streams.terminal is not None)
+        return scripts.then_create(line, _end_file()) if self._job.stop else line
+
+
+def detach(
+    handle: Handle, link: Link, job: Job, program: Multiplexer, screen_arguments: Sequence[str] = ()
+) -> Detached:
+    """tmux or screen runs on the host, so an image needs neither."""
+    name = _new_name(3)
+    line = user_command(scripts.unbuffered(job.command), docker=container(handle, link, job.run_env), terminal=False)
+    script = scripts.detached_script(line, name, _end_file() if job.stop else None)
+    start = scripts.start_detached(program, launcher(link, program), name, list(screen_arguments))
+    done = link.transport.run(start, stdin=script.encode(errors="surrogateescape"))
+    if done.exit_code:
+        detail = (done.stderr + done.stdout).decode(errors="replace")
+        raise MusterError(f"{program} did not start on {link.instance.id}.", detail=detail)
+    return Detached(name, f"~/{scripts.job_log(name)}")
+
+
+def launcher(link: Link, program: Multiplexer) -> str:
+    """The words that run tmux or screen. An embedded node must not share the sessions of the user's own machine."""
+    if link.transport.run(f"command -v {program}").exit_code:
+        raise MusterError(
+            f"{program} is not installed on {link.instance.id}.",
+            f"Add `sudo apt-get install -y {program}` to initialization_commands, or leave out --{program}.",
+            code="not_installed",
+        )
+    if not link.instance.home:
+        return program
+    if program == "screen":
+        return 'env -u STY SCREENDIR="$HOME/.screen" screen'
+    from muster.records import fingerprint
+
+    return f"env -u TMUX tmux -L muster-{fingerprint(link.instance.home)}"
+
+
+def container(handle: Handle, link: Link, run_env: RunEnv) -> Docker | None:
+    docker = handle.docker_for(link.instance)
+    if run_env == "docker" and docker is None:
+        raise UsageError("--run-env docker needs a container, and the file gives this node none.", "Leave it out.")
+    return None if run_env == "host" else docker
+
+
+def script_command(remote_script: str, arguments: Sequence[str]) -> str:
+    return f'python "$HOME"/{shlex.join([remote_script, *arguments])}'
+
+
+def _new_name(random_bytes: int) -> str:
+    return f"muster-{os.urandom(random_bytes).hex()}"
+
+
+def _is_hang_up(cause: BaseException) -> bool:
+    return isinstance(cause, Interrupted) and cause.signal_number == getattr(signal, "SIGHUP", None)
+
+
+def _end_file() -> str:
+    from muster.autoscaler.monitor.protocol import END_FILE
+
+    return END_FILE

@@ -1,0 +1,91 @@
+"""Ports on this machine's loopback that lead to ports on a node's."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from muster.cluster.remote.streams import READ_BYTES, in_background
+from muster.constants import RELAY_POLL_S
+from muster.errors import MusterError, Unreachable
+from muster.model import Note, Reporter
+from muster.updater.transport.base import Stream, Transport
+
+LOOPBACK = "127.0.0.1"
+
+
+class Ports(NamedTuple):
+    local: int
+    remote: int
+
+
+@contextlib.contextmanager
+def forwarding(transport: Transport, wanted: Sequence[Ports], report: Reporter) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for ports in wanted:
+            stack.enter_context(contextlib.closing(_Forwarder(transport, ports, report)))
+        yield
+
+
+class _Forwarder:
+    def __init__(self, transport: Transport, ports: Ports, report: Reporter) -> None:
+        self._transport, self._remote_port, self._report = transport, ports.remote, report
+        self._listener = _listen(ports.local)
+        self._closing = threading.Event()
+        self._complained = False
+        self._acceptor = in_background(self._accept)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._acceptor.join()
+        self._listener.close()
+
+    def _accept(self) -> None:
+        while not self._closing.is_set():
+            try:
+                in_background(self._serve, self._listener.accept()[0])
+            except TimeoutError:
+                continue
+            except OSError:  # out of descriptors, for now
+                self._closing.wait(RELAY_POLL_S)
+
+    def _serve(self, client: socket.socket) -> None:
+        with client:
+            try:
+                far = self._transport.tunnel(LOOPBACK, self._remote_port)
+            except Unreachable:
+                if not self._complained:
+                    self._complained = True
+                    self._report(Note(f"Nothing answers on the node's port {self._remote_port}.", warning=True))
+                return
+            self._complained = False
+            with contextlib.closing(far):
+                upstream = in_background(_carry, client, far)
+                _carry(far, client)
+                upstream.join()
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        cause = "is already in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
+        message = f"Port {port} on this machine {cause}."
+        raise MusterError(message, "Choose another local port with -p.", code="port_unavailable") from None
+    listener.settimeout(RELAY_POLL_S)
+    return listener
+
+
+def _carry(source: Stream, sink: Stream) -> None:
+    """The end of one direction is passed on, and leaves the other open."""
+    how = socket.SHUT_RDWR
+    with contextlib.suppress(OSError, EOFError, Unreachable):
+        while data := source.recv(READ_BYTES):
+            sink.sendall(data)
+        how = socket.SHUT_WR
+    with contextlib.suppress(OSError, EOFError, Unreachable):
+        sink.shutdown(how)

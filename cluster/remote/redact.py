@@ -1,0 +1,36 @@
+"""Taking secrets out of text that is about to be shared."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+MARK = b"[redacted]"
+SHORTEST_SECRET = 8
+
+_PRIVATE_KEY = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:[^\0]{0,16384}?-----END [A-Z ]*PRIVATE KEY-----|(?:\\n|[\w+/=\s])*)"
+)
+_WELL_KNOWN = re.compile(
+    rb"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:gh[pousr]_|github_pat_|hf_|glpat-|sk-|xox[bp]-)[\w-]{20,})"
+)
+_SENSITIVE = rb"(?:token|secret|passw(?:or)?d|passphrase|(?:api|access|private|secret)[_-]?key(?:_id)?|signature)"
+_VALUE = rb"""(?:\\"[^"\n]*"|"[^"\n]*"|'[^'\n]*'|[^\s"',;&]+)"""
+_NAMED = (
+    re.compile(rb"(" + _SENSITIVE + rb"""\\?["']?[ \t]*[=:][ \t]*)""" + _VALUE, re.IGNORECASE),
+    re.compile(rb"((?:--[\w-]{0,40}|aws_\w{0,20})" + _SENSITIVE + rb"[ \t]+)(?![=:-])" + _VALUE, re.IGNORECASE),
+    re.compile(rb"(\bBearer[ \t]+|Authorization:[ \t]*Basic[ \t]+)[\w.~+/=-]+", re.IGNORECASE),
+    re.compile(rb"(://)[^\s/@\"']{1,500}(?=@)"),
+)
+
+
+def redact(content: bytes, known: Iterable[str]) -> bytes:
+    """Removes the known secrets, and whatever is shaped or named like one."""
+    content = _PRIVATE_KEY.sub(MARK, content)
+    for piece in {line.strip() for secret in known for line in secret.splitlines()}:
+        if len(piece) >= SHORTEST_SECRET:
+            content = content.replace(piece.encode(), MARK)
+    content = _WELL_KNOWN.sub(MARK, content)
+    for pattern in _NAMED:
+        content = pattern.sub(rb"\1" + MARK, content)
+    return content

@@ -1,0 +1,116 @@
+"""The shell text of remote jobs: how one is started, ended, detached and joined."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Literal
+
+from muster.constants import SIGNAL_GRACE_S
+from muster.updater.paths import FIND_PYTHON, NODE_DIR
+
+Multiplexer = Literal["tmux", "screen"]
+
+JOBS_DIR = f"{NODE_DIR}/jobs"
+
+# "pid parent state" for every process. Containers often lack ps, and a Mac has no /proc.
+_PROCESSES = r"""
+processes() {
+  if [ -e /proc/self/stat ]; then
+    cat /proc/[0-9]*/stat 2>/dev/null | sed -n 's/^\([0-9]*\) .*) \(.\) \([0-9]*\) .*/\1 \3 \2/p'
+  else ps -A -o pid= -o ppid= -o state=; fi
+}
+below() {
+  table=$(processes) found=" $* " size=0
+  while [ ${#found} != $size ]; do
+    size=${#found}
+    while read -r pid parent state; do
+      case $found in *" $pid "*) ;; *" $parent "*) found="$found$pid " ;; esac
+    done <<< "$table"
+  done
+  while read -r pid parent state; do
+    case $found in *" $pid "*) [ "$pid" = "$root" ] || [ "${state:0:1}" = Z ] || echo "$pid" ;; esac
+  done <<< "$table"
+}
+"""
+
+
+def unbuffered(command: str) -> str:
+    """Python holds output back when it goes to a pipe."""
+    return f'export PYTHONUNBUFFERED="${{PYTHONUNBUFFERED-1}}"; {command}'
+
+
+def endable(command: str, job: str) -> str:
+    """Leaves its process id for `end`. The subshell keeps the command's own `exec` and traps apart from ours."""
+    file = _pid_file(job)
+    return (
+        f"trap 'rm -f {file} {file}.end' EXIT; echo $$ 2>/dev/null >{file}; "
+        f"[ -e {file}.end ] || (eval {shlex.quote(command)})"
+    )
+
+
+def end(job: str, first_signal: str) -> str:
+    """Signals the job's processes, harder each time. Daemons that have left its tree stay, as after a Ctrl-C."""
+    file = _pid_file(job)
+    signals = " ".join(dict.fromkeys([first_signal, "TERM", "KILL"]))
+    script = f"""{_PROCESSES}
+touch {file}.end; read -r root 2>/dev/null <{file} || exit 0
+left=$(below "$root")
+for signal in {signals}; do
+  for pid in $left; do kill -s $signal "$pid" || {{ [ -e "/proc/$pid" ] && sudo -n kill -s $signal "$pid"; }}; done
+  until=$((SECONDS + {SIGNAL_GRACE_S}))
+  while left=$(below "$root" $left); [ -n "$left" ] && [ $SECONDS -lt $until ]; do sleep 0.05; done
+done
+rm -f {file} {file}.end
+"""
+    return f"bash -c {shlex.quote(script)}"
+
+
+def then_create(line: str, path: str) -> str:
+    """Runs on if the connection goes: the second `cat` takes the output when the first has nowhere to put it."""
+    drain = "cat 2>/dev/null; cat >/dev/null"
+    script = f"trap '' HUP; ({line}\n) > >({drain}) 2> >(exec >&2; {drain}); code=$?; touch {path}; exit $code"
+    return f"bash -c {shlex.quote(script)}"
+
+
+def job_log(job: str) -> str:
+    return f"{JOBS_DIR}/{job}.log"
+
+
+def detached_script(line: str, job: str, then_create: str | None) -> str:
+    """What runs in the tmux or screen window. A shell stays behind, so that the output can still be seen there."""
+    log = job_log(job)
+    return (
+        f'cd; rm -f "$0"; trap : INT\n'
+        f"({line}\n) 2>&1 | tee -i {log}\n"
+        f'echo "[exit code ${{PIPESTATUS[0]}}]" | tee -a {log}\n'
+        + (f"touch {then_create}\n" if then_create else "")
+        + "exec bash -l\n"
+    )
+
+
+def start_detached(program: Multiplexer, launcher: str, job: str, screen_arguments: list[str]) -> str:
+    """Takes `detached_script` on standard input, since tmux limits a command's length."""
+    script = f'"$HOME"/{JOBS_DIR}/{job}.sh'
+    if program == "tmux":
+        start = f"{launcher} new-session -d -s {job} bash {script}"
+    else:
+        start = f"{launcher} {shlex.join(screen_arguments)} -dmS {job} bash {script}"
+    return f"mkdir -p {JOBS_DIR} && (umask 077; cat >{script}) && {start} </dev/null"
+
+
+def join_session(program: Multiplexer, launcher: str, *, new: bool, shell: str | None) -> str:
+    """`shell` is what a new window runs, where that is not the host's own shell."""
+    window = f" bash -c {shlex.quote(shell)}" if shell else ""
+    if program == "screen":
+        return f"{launcher}{'' if new else ' -xRR'}{window}"
+    default = f" \\; set-option default-command {shlex.quote(window)}" if shell else ""
+    create = f"{launcher} -u new-session{window}{default}"
+    return create if new else f"if {launcher} has-session 2>/dev/null; then {launcher} -u attach; else {create}; fi"
+
+
+def python(source: str, *arguments: str) -> str:
+    return f'{FIND_PYTHON}"$py" -I -c {shlex.join([source, *arguments])}'
+
+
+def _pid_file(job: str) -> str:
+    return f"/tmp/.{job}.pid"
