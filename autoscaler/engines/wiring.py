@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import posixpath
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.resources import files as package_files
+from pathlib import Path
 
 from muster.autoscaler.engines.base import NodeWiring
 from muster.autoscaler.engines.ray import commands as ray_commands
@@ -102,6 +104,9 @@ def engine_token_override(config: ClusterConfig) -> str | None:
         name = posixpath.basename(source.replace("\\", "/"))
         if posixpath.normpath(target + name if target.endswith("/") else target) in places:
             return source
+        inside = Path(source, posixpath.basename(TOKEN_FILE))
+        if posixpath.normpath(f"{target}/{inside.name}") in places and os.path.isfile(inside):
+            return str(inside)
     return None
 
 

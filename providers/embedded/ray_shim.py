@@ -106,6 +106,8 @@ def main() -> None:
     if command == ["stop"]:
         os.execv(node["stop_command"][0], [*node["stop_command"], f"--spare={os.getpid()}"])
     if command == ["start"]:
+        if "MUSTER_HOOK_DIR" in os.environ:  # The start hook does this for the real `ray`, and does not know this one.
+            given = [word for word in given if word != "--block"]
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(
             MUSTER_EMBEDDED_RAY=node["home"], RAY_USAGE_STATS_ENABLED="0", DASHBOARD_METRIC_PORT=str(_free_port())

@@ -1,0 +1,115 @@
+"""Ray's replies to snapshots, and statuses to Ray's state, checked against Ray's own message classes."""
+
+import json
+import socket
+
+import pytest
+from ray.core.generated import autoscaler_pb2 as theirs
+
+from muster.autoscaler.engines import open_engine
+from muster.autoscaler.engines.ray import messages
+from muster.autoscaler.engines.ray.gcs import Gcs
+from muster.autoscaler.engines.ray.publishing import to_state
+from muster.autoscaler.engines.ray.reading import to_snapshot
+from muster.autoscaler.snapshot import Demand, LabelRule, Member, Shape
+from muster.errors import EngineDown
+from muster.model import DemandStatus, NodeState, NodeStatus, Role, Status, WaitReason
+from tests.providers.nodes import cluster
+
+GROUP = "ab" * 18
+
+
+def snapshot(stored=b"", **fields):
+    return to_snapshot(
+        messages.parse("ClusterState", theirs.ClusterResourceState(**fields).SerializeToString()), stored
+    )
+
+
+def waiting(resources, count=1, **fields):
+    return {"request": {"resources_bundle": resources, **fields}, "count": count}
+
+
+def test_a_restarted_node_is_its_live_entry():
+    total = {"CPU": 2, "my_group_a": 1, f"CPU_group_{GROUP}": 2, f"bundle_group_0_{GROUP}": 1000}
+    live = {"node_id": b"\2", "instance_id": "i-1", "status": "RUNNING", "total_resources": total}
+    seen = snapshot(node_states=[live, {"node_id": b"\1", "instance_id": "i-1", "status": "DEAD"}])
+    assert seen.dead == {"01"}
+    assert seen.members == (
+        Member("i-1", "02", "", {"CPU": 2, "my_group_a": 1}, {"CPU": 0, "my_group_a": 0}, gangs=frozenset({GROUP})),
+    )
+
+
+def test_demand_is_merged_and_leaves_out_work_inside_groups():
+    requests = [waiting({"CPU": 1}, 2), waiting({"CPU": 1, "GPU": 0}, 3, label_selectors=[{}])]
+    seen = snapshot(pending_resource_requests=[*requests, waiting({f"CPU_group_{GROUP}": 1})])
+    assert seen.needs.demands == (Demand(Shape({"CPU": 1}), 5),)
+
+
+def test_a_fallback_to_any_node_is_kept():
+    rule = {"label_key": "zone", "operator": 1, "label_values": ["a"]}
+    seen = snapshot(
+        pending_resource_requests=[waiting({"CPU": 1}, label_selectors=[{"label_constraints": [rule]}, {}])]
+    )
+    assert seen.needs.demands[0].shape.selectors == ((LabelRule("zone", ("a",)),), ())
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted"),
+    [
+        ([{"CPU": 1}, {"CPU": 1}], (Demand(Shape({"CPU": 1}), 2),)),
+        (
+            [{"resources": {"GPU": 1}, "label_selector": {"a": "!in(y, x)"}}],
+            (Demand(Shape({"GPU": 1}, ((LabelRule("a", ("x", "y"), True),),)), 1),),
+        ),
+        ([{"CPU": "many"}], ()),
+        (7, ()),
+    ],
+)
+def test_requests_from_the_key_value_store(stored, wanted):
+    assert snapshot(json.dumps(stored).encode()).needs.requested == wanted
+
+
+def test_only_hopeless_demand_is_published_as_infeasible():
+    demands = [DemandStatus({reason.value: 1}, 1, reason, "") for reason in WaitReason]
+    demands.append(DemandStatus({"CPU": 1}, 1, WaitReason.NO_NODE_TYPE, "", labels="zone is x"))
+    demands.append(DemandStatus({"GPU": 9}, 1, WaitReason.NO_NODE_TYPE, "", kind="gang", bundles=({"GPU": 9},)))
+    nodes = [NodeStatus("", Role.WORKER, "cpu", NodeState.LAUNCHING)] * 2
+    nodes += [NodeStatus("i-1", Role.WORKER, "cpu", NodeState.STARTING, "echo\n Resources")]
+    nodes += [NodeStatus("i-2", Role.WORKER, "cpu", NodeState.READY)]
+    ours = to_state(Status("c", True, nodes=tuple(nodes), demands=tuple(demands)))
+    state = theirs.AutoscalingState.FromString(ours.SerializeToString())
+    assert [dict(each.resources_bundle) for each in state.infeasible_resource_requests] == [{"no_node_type": 1}]
+    assert state.infeasible_gang_resource_requests[0].requests[0].resources_bundle == {"GPU": 9}
+    assert len(state.pending_instance_requests) == 2
+    assert [(each.instance_id, each.details) for each in state.pending_instances] == [
+        ("i-1", "starting: echo resources")
+    ]
+
+
+def test_publishing_waits_for_a_change_or_a_restart(monkeypatch):
+    held = messages.new("StatusReply", published={"version": 2**60}, cluster={"session": "one"})
+    versions = []
+
+    def call(self, method, request, reply="Empty"):
+        if method.endswith("ReportAutoscalingState"):
+            versions.append(request.state.version)
+        return held if reply == "StatusReply" else messages.new(reply)
+
+    monkeypatch.setattr(Gcs, "call", call)
+    engine = open_engine(cluster(), address="127.0.0.1:0", token="")
+    for session, count in (("one", 1), ("one", 1), ("two", 2)):
+        held.cluster.session = session
+        engine.read([], 0)
+        engine.publish(Status("c", True, time=len(versions)))
+        assert len(versions) == count
+    engine.publish(Status("c", True, nodes=(NodeStatus("i-1", Role.WORKER, "cpu", NodeState.BOOTING),)))
+    assert len(versions) == 3
+    assert min(versions) > 2**60
+
+
+def test_no_answer_is_not_an_empty_cluster():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        engine = open_engine(cluster(), address=f"127.0.0.1:{unused.getsockname()[1]}", token="t")
+        with pytest.raises(EngineDown):
+            engine.read([], 0)

@@ -1,0 +1,198 @@
+"""What nodes are given, and how their commands are adapted."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from muster.autoscaler.engines.wiring import adapt_commands, engine_port, engine_token_override, wire_node
+from muster.model import Instance, Market, Power, Role
+from muster.records import write_private
+from muster.schemas.config import Commands, FileRules, Step
+from tests.needs import require
+from tests.providers.nodes import cluster, eventually
+
+NODE = Instance("i-1", Role.WORKER, "worker", Power.RUNNING, "m5.large", Market.SPOT, "us-west-2a")
+AWS = cluster("aws", {"region": "us-west-2"})
+
+
+def wire(config=AWS, node=NODE, **changes):
+    given = {"resources": {"CPU": 2.0}, "labels": {}, "head_ip": "10.0.0.1", "token": "secret", "usage_stats": None}
+    return wire_node(config, node, **{**given, **changes})
+
+
+def adapted(text, role=Role.HEAD, config=AWS):
+    return adapt_commands(config, Commands(start=(Step(text),)), role).start[0].run
+
+
+def install(wiring, home):
+    for path, text in wiring.files.items():
+        write_private(home / path, text.encode())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ray start@ --head",
+        "ulimit -n 65536; ray start@ --port=6379 --head --autoscaling-config=~/ray_bootstrap_config.yaml",
+        "ray stop && ray  start@ \\\n  --port 1 \\\n  --head\necho done",
+        "ray \\\n start@ --head",
+        "A=1 ~/venv/bin/ray start@ --head",
+        '"$HOME/my env/bin/ray" start@ --resources="{\\"a\\": 1}" --head',
+        "python -m ray.scripts.scripts start@ --head",
+        "${RAY_BIN} start@ --head",
+        "$(which ray) start@ --head",
+        "ray --logging-level debug start@ --head",
+        "bash -c 'ray start@ --head'; echo 'x'",
+        """ray start@ --resources='{"a;b": 1}' --num-cpus=$(nproc | cat) --head""",
+        "if x; then ray start@ --head; else ray start --address=a; fi",
+        "ray start --address=a\nray start@ --head # --no-monitor",
+        "# don't ray start --head\nray start@ --head",
+        "ray start --head --no-monitor",
+        "xray start --head; ray start@ --head",
+    ],
+)
+def test_no_monitor_goes_where_the_mark_is(text):
+    assert adapted(text.replace("@", "")) == text.replace("@", " --no-monitor")
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("ray start --block --address=a && echo up", "ray start --address=a && echo up"),
+        ("ray start --address=a \\\n  --block\necho up", "ray start --address=a \\\n\necho up"),
+        ("ray start --address=a; other --block", None),
+        ("nohup ray start --address=a --block >log 2>&1 &", None),
+        ("tmux new -d 'ray start --address=a --block'", None),
+        ("docker run -d image \\\n ray start --address=a --block", None),
+        ("cat >unit <<E\nExecStart=/bin/ray start --address=a --block\nE", None),
+    ],
+)
+def test_block_goes_only_where_it_would_hang_the_step(text, wanted):
+    assert adapted(text, Role.WORKER) == (wanted or text)
+
+
+def test_some_commands_are_never_touched():
+    assert adapted("docker exec c start.sh") == "docker exec c start.sh"
+    assert adapted("ray stop --force") == "ray stop --force"
+    assert adapted("ray start --head --block", config=cluster(engine="none")) == "ray start --head --block"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "arguments"),
+    [
+        ("#!/bin/sh\n$HOME/bin/ray start --head --block", "start --head --no-monitor"),
+        ("#!/bin/bash\nexport PYTHONPATH=/app\nray start --head", "start --head --no-monitor"),
+        ("#!/bin/bash\nray start --address=a --block", "start --address=a"),
+        ("#!/bin/bash\nray status --block", "status --block"),
+        ("#!/bin/sh\nPYTHONPATH=/app $HOME/bin/ray start --head", "start --head"),
+    ],
+)
+def test_a_hidden_start_is_adapted_and_never_broken(tmp_path, script, arguments):
+    install(wire(), tmp_path)
+    for name, text in {"ray": f"#!{sys.executable}\nimport sys; print(*sys.argv[1:])", "go": script}.items():
+        write_private(tmp_path / "bin" / name, text.encode())
+        (tmp_path / "bin" / name).chmod(0o700)
+    environment = {"HOME": str(tmp_path), "PATH": f"{tmp_path}/bin:{os.defpath}"}
+    done = subprocess.run(["bash", "-c", adapted("go")], env=environment, capture_output=True, text=True)
+    assert (done.stdout.strip(), done.stderr) == (arguments, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "port"),
+    [
+        ("ray start --head --dashboard-port=1 --port=7000", 7000),
+        ("ray start --port '7001' --head", 7001),
+        ("export P=7002; ray start --head --port=$P", 7002),
+        ('ray start --head --port="${P:-7003}"', 7003),
+        ("ray start --head --port=$UNKNOWN", 6379),
+        ("ray start --head; jupyter --port=8888", 6379),
+        ("./start.sh", 6379),
+    ],
+)
+def test_engine_port(text, port):
+    assert engine_port(replace(AWS, head_commands=Commands(start=(Step(text),)))) == port
+
+
+def test_ray_learns_the_instance_and_whole_resources():
+    start = wire(resources={"memory": 6012954214.4, "CPU": 2.0}, labels={"a": "b"}).start_env
+    assert start["RAY_OVERRIDE_RESOURCES"] == '{"CPU": 2, "memory": 6012954214}'
+    assert json.loads(start["RAY_OVERRIDE_LABELS"]) == {"a": "b"}
+    names = ("CLOUD_INSTANCE_ID", "NODE_TYPE_NAME", "CLOUD_INSTANCE_TYPE_NAME", "NODE_MARKET_TYPE", "NODE_REGION")
+    assert [start[f"RAY_{name}"] for name in names] == ["i-1", "worker", "m5.large", "spot", "us-west-2"]
+    assert "RAY_OVERRIDE_RESOURCES" not in wire(cluster("local")).start_env
+
+
+def test_only_real_changes_restart_ray():
+    same = wire(node=replace(NODE, public_ip="192.0.2.1", launched_at=5), usage_stats=False)
+    assert same.start_env == wire().start_env
+    assert same.env["RAY_USAGE_STATS_ENABLED"] == "0"
+    for change in ({"head_ip": "10.0.0.2"}, {"resources": {"CPU": 1}}, {"labels": {"a": "b"}}, {"token": "new"}):
+        assert wire(**change).start_env != wire().start_env
+
+
+def test_the_token_travels_only_as_a_file():
+    assert wire().files[".ray/auth_token"] == "secret"
+    assert "secret" not in repr(wire())
+    disabled = wire(replace(AWS, token_auth=False))
+    assert ".ray/auth_token" not in disabled.files
+    assert disabled.env["RAY_AUTH_MODE"] == "disabled"
+
+
+@pytest.mark.parametrize("target", ["~/.ray/auth_token", "/home/ubuntu/.ray/auth_token", "~/.ray/"])
+def test_a_mounted_token_wins(target):
+    config = replace(AWS, files=FileRules(mounts={"~/app": "/app", target: "/keys/auth_token"}))
+    assert engine_token_override(config) == "/keys/auth_token"
+    assert ".ray/auth_token" not in wire(config).files
+
+
+def test_a_token_in_a_mounted_folder_wins(tmp_path):
+    config = replace(AWS, files=FileRules(mounts={"~/.ray": str(tmp_path)}))
+    assert engine_token_override(config) is None
+    (tmp_path / "auth_token").write_text("mine")
+    assert engine_token_override(config) == str(tmp_path / "auth_token")
+
+
+def test_plain_machines_learn_who_they_are_and_nothing_of_ray():
+    wiring = wire(cluster(engine="none"))
+    assert wiring.env == {
+        "MUSTER_CLUSTER": "trial",
+        "MUSTER_HEAD_IP": "10.0.0.1",
+        "MUSTER_NODE_ID": "i-1",
+        "MUSTER_NODE_ROLE": "worker",
+        "MUSTER_NODE_TYPE": "worker",
+        "RAY_HEAD_IP": "10.0.0.1",
+    }
+    assert ".ray/auth_token" not in wiring.files
+
+
+def test_work_is_tasks_and_actors():
+    work = ["ray::train", "ray::Trainer.step", "ray::IDLEWatcher", "ray::DELETE_rows"]
+    rest = ["ray::IDLE", "ray::IDLE   ", "ray::IDLE_SpillWorker", "ray::DashboardAgent", "raylet --x", "grep ray::f"]
+    assert [title for title in work + rest if re.search(wire().work_patterns[0], title)] == work
+
+
+@pytest.mark.slow
+def test_leaving_ends_only_what_the_start_commands_began(tmp_path):
+    require(sys.platform == "linux", "needs /proc")
+    node = replace(NODE, id=f"host {tmp_path}")
+    wiring, other = wire(cluster("local"), node), wire(cluster("local"), replace(node, id=f"{node.id}0"))
+    install(wiring, tmp_path)
+    ours, *others = [
+        subprocess.Popen(["raylet", "600"], executable="/bin/sleep", env=environment)
+        for environment in (wiring.start_env, other.start_env, wiring.env)
+    ]
+    try:
+        environment = {"HOME": str(tmp_path), "PATH": os.defpath, **wiring.start_env}
+        subprocess.run(["bash", "-c", f"({wiring.leave_commands[0]}); exit $?"], env=environment, check=True)
+        eventually(lambda: ours.poll() is not None)
+        assert [process.poll() for process in others] == [None, None]
+    finally:
+        for process in (ours, *others):
+            process.kill()
+            process.wait()
