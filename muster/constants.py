@@ -57,6 +57,7 @@ AWS_SPOT_PRICE_TTL_S = 3600.0
 AWS_UNKNOWN_PRICE_TTL_S = 900.0
 AWS_LOWEST_PRICE = 0.0002  # dollars an hour; nothing on EC2 is cheaper
 AWS_TIDY_S = 600.0
+AWS_TIDY_POLL_S = 2.0
 AWS_TIDY_GRACE_S = 15.0  # for a terminated instance to be listed as ending
 AWS_IMAGE_S = 2 * 3600.0
 AWS_MAX_TAGS = 50

@@ -98,6 +98,7 @@ class Instance:
     price_per_hour: float | None = None  # as known at launch
     end_reason: str = ""  # the cloud's words for why it stopped or ended, unless the API was asked to
     home: str | None = None  # an embedded node's folder; such a node has no SSH
+    image_pins: str = ""  # the default images that its cluster had settled on at its launch
 
     @property
     def alive(self) -> bool:

@@ -92,6 +92,7 @@ class LaunchOrder:
 class Tidied:
     removed: tuple[str, ...] = ()  # in words
     left: tuple[str, ...] = ()  # in words, each with why and how to remove it
+    kept: tuple[str, ...] = ()  # in words: what the file asked to outlive the cluster
 
 
 class Provider(Protocol):

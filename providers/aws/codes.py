@@ -1,0 +1,138 @@
+"""AWS's error codes, sorted by what the caller does next."""
+
+from __future__ import annotations
+
+import re
+
+from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
+
+THROTTLED = frozenset({"RequestLimitExceeded", "Throttling", "ThrottlingException", "TooManyRequestsException"})
+TRANSIENT = THROTTLED | {
+    "ConcurrentModification",
+    "InternalError",
+    "InternalFailure",
+    "RequestTimeout",
+    "ServerInternal",
+    "ServiceFailure",
+    "ServiceUnavailable",
+    "Unavailable",
+}
+DENIED = frozenset({"UnauthorizedOperation", "AccessDenied", "AccessDeniedException"})
+BAD_CREDENTIALS = frozenset(
+    {
+        "AuthFailure",
+        "ExpiredToken",
+        "ExpiredTokenException",
+        "InvalidClientTokenId",
+        "InvalidSignatureException",
+        "RequestExpired",
+        "SignatureDoesNotMatch",
+        "UnrecognizedClientException",
+    }
+)
+
+UNKNOWN_INSTANCE = "InvalidInstanceID.NotFound"
+UNKNOWN_GROUP = "InvalidGroup.NotFound"
+UNKNOWN_KEY = "InvalidKeyPair.NotFound"
+UNKNOWN_ENTITY = "NoSuchEntity"
+UNKNOWN_VOLUME = "InvalidVolume.NotFound"
+UNKNOWN_SNAPSHOT = "InvalidSnapshot.NotFound"
+UNKNOWN_PARAMETER = "ParameterNotFound"
+UNKNOWN_RULE = "InvalidPermission.NotFound"
+UNKNOWN_IMAGE = ("InvalidAMIID.NotFound", "InvalidAMIID.Malformed", "InvalidAMIID.Unavailable")
+UNKNOWN_TYPE = ("InvalidInstanceType", "InvalidInstanceType.NotFound", "InvalidParameterValue")
+DUPLICATE_KEY = "InvalidKeyPair.Duplicate"
+DUPLICATE_GROUP = "InvalidGroup.Duplicate"
+DUPLICATE_RULE = "InvalidPermission.Duplicate"
+DUPLICATE_ENTITY = "EntityAlreadyExists"
+DUPLICATE_IMAGE = "InvalidAMIName.Duplicate"
+PROFILE_FULL = "LimitExceeded"
+IN_USE = ("DependencyViolation", "DeleteConflict", "InvalidGroup.InUse", "InvalidSnapshot.InUse", "VolumeInUse")
+WRONG_STATE = ("IncorrectInstanceState", "IncorrectState")
+TOKEN_REUSED = "IdempotentParameterMismatch"
+TOKEN_SPENT = "IdempotentInstanceTerminated"
+
+_REMEDIES = {
+    "InsufficientFreeAddressesInSubnet": Remedy.OTHER_SUBNET,
+    "UnfulfillableCapacity": Remedy.OTHER_POOL,
+    "Unsupported": Remedy.OTHER_POOL,
+    TOKEN_REUSED: Remedy.OTHER_POOL,
+    "VcpuLimitExceeded": Remedy.SMALLER,
+    "InstanceLimitExceeded": Remedy.SMALLER,
+    "ReservationCapacityExceeded": Remedy.SMALLER,
+    "MaxSpotInstanceCountExceeded": Remedy.ON_DEMAND,
+    "SpotMaxPriceTooLow": Remedy.ON_DEMAND,
+    "AuthFailure.ServiceLinkedRoleCreationNotPermitted": Remedy.ON_DEMAND,
+}
+_QUOTA = "Ask for more vCPUs of this family in the Service Quotas console; GPU quotas start at 0 in new accounts."
+_HINTS = {
+    "VcpuLimitExceeded": _QUOTA,
+    "InstanceLimitExceeded": _QUOTA,
+    "MaxSpotInstanceCountExceeded": f"{_QUOTA} Or set spot_fallback: on-demand.",
+    "SpotMaxPriceTooLow": "Remove MaxPrice: spot never costs more than on-demand.",
+    "AuthFailure.ServiceLinkedRoleCreationNotPermitted": (
+        "Have an administrator run: aws iam create-service-linked-role --aws-service-name spot.amazonaws.com"
+    ),
+    "InsufficientFreeAddressesInSubnet": "List more subnets in SubnetIds.",
+    "OptInRequired": "Subscribe to the image in AWS Marketplace, or enable the region for this account.",
+    "PendingVerification": "AWS is still verifying this account; it sends an email when it is done.",
+    "VolumeLimitExceeded": "Lower disk_gb, or ask for more EBS storage in the Service Quotas console.",
+    "OperationNotPermitted": "If the instance has termination or stop protection, turn that off in the EC2 console.",
+}
+CREDENTIALS_HINT = (
+    "Run `aws configure` or `aws sso login`, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+)
+
+
+class Refusal(CloudRefused):
+    """A definite no, with AWS's own code and words."""
+
+    def __init__(self, message: str, hint: str, *, cloud_code: str, cloud_message: str = "") -> None:
+        super().__init__(message, hint)
+        self.cloud_code = cloud_code
+        self.cloud_message = cloud_message
+
+    @property
+    def denied(self) -> bool:
+        return self.cloud_code in DENIED
+
+    @property
+    def profile_unknown(self) -> bool:
+        """EC2 hears of a new instance profile, and of its role, some seconds after IAM."""
+        words = self.cloud_message.lower()
+        about_profile = "instance profile" in words or "iaminstanceprofile" in words
+        return about_profile and self.cloud_code in ("InvalidParameterValue", UNKNOWN_ENTITY)
+
+    def of_launch(self, what: str) -> LaunchRefused:
+        remedy = remedy_for(self.cloud_code)
+        hint = self.hint
+        if not hint and remedy is Remedy.OTHER_POOL:
+            hint = "Allow more zones, or list other types in instance_types."
+        return LaunchRefused(f"{what}: {self.message}", hint, remedy=remedy, cloud_code=self.cloud_code)
+
+
+def remedy_for(code: str) -> Remedy:
+    if re.fullmatch(r"Insufficient\w*Capacity", code):
+        return Remedy.OTHER_POOL
+    return _REMEDIES.get(code, Remedy.NONE)
+
+
+def sort_error(action: str, code: str, message: str, status: int, *, on_head: bool = False) -> CloudRefused:
+    """`action` is the call as a policy names it, such as ec2:RunInstances."""
+    message = message.partition(" Encoded authorization failure message")[0].strip()
+    said = f"{code}: {message}" if message else code
+    # EC2 sends its capacity refusals with status 500, and they are definite all the same.
+    if code in TRANSIENT or ((status >= 500 or status == 429) and remedy_for(code) is Remedy.NONE):
+        return CloudUnavailable(f"AWS could not serve {action} ({said})", "Try again shortly.")
+    if code in BAD_CREDENTIALS and on_head:
+        return CloudUnavailable(f"AWS does not accept the head's credentials at present ({said})")
+    if code in BAD_CREDENTIALS:
+        text = f"AWS does not accept your credentials ({said})"
+        hint = f"{CREDENTIALS_HINT} Check too that this machine's clock is right and the region is enabled."
+    elif code in DENIED:
+        named = re.search(r"perform:? ([a-z0-9-]+:[A-Za-z]+)", message)
+        text = f"{'The head lacks' if on_head else 'You lack'} the permission {named[1] if named else action} ({said})"
+        hint = "`muster iam-policy CONFIG` prints the policy that this file needs."
+    else:
+        text, hint = f"AWS refused {action} ({said})", _HINTS.get(code, "")
+    return Refusal(text, hint, cloud_code=code, cloud_message=message)

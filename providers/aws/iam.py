@@ -1,0 +1,171 @@
+"""The roles and instance profiles of the head and the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from muster.constants import AWS_NEW_RESOURCE_S
+from muster.errors import CloudRefused, CloudUnavailable
+from muster.model import Instance, Power
+from muster.providers.aws import codes, names, policies
+from muster.providers.aws.codes import Refusal
+from muster.providers.aws.pacing import each, finish, spawn
+from muster.providers.aws.recipes import ProfileFound
+from muster.providers.aws.session import Aws, Json
+
+INLINE_POLICY = "muster"
+OWN_PROFILE_HINT = (
+    "Or have an administrator make an instance profile, and name it as IamInstanceProfile in node_config."
+)
+_GONE = (codes.UNKNOWN_ENTITY,)
+
+
+def get_profile(aws: Aws, name: str) -> Json | None:
+    reply = aws.call_unless(_GONE, "iam:GetInstanceProfile", InstanceProfileName=name)
+    return reply["InstanceProfile"] if reply else None
+
+
+def get_role(aws: Aws, name: str) -> Json | None:
+    reply = aws.call_unless(_GONE, "iam:GetRole", RoleName=name)
+    return reply["Role"] if reply else None
+
+
+def profile_name(reference: Mapping[str, str]) -> str:
+    return reference.get("Name") or reference.get("Arn", "").rpartition("/")[2]
+
+
+def find_profile(aws: Aws, cluster: str, name: str) -> ProfileFound:
+    try:
+        profile = get_profile(aws, name)
+    except Refusal as refusal:
+        raise _with_way_round(refusal) from refusal
+    if profile:
+        _require_ours(profile, cluster, f"instance profile {name}")
+    return ProfileFound(name, profile is not None, bool(profile and profile["Roles"]))
+
+
+def create_profile(aws: Aws, cluster: str, partition: str, found: ProfileFound) -> None:
+    """The first writes, which show in one round trip whether this user may write IAM at all."""
+    if found.has_role:
+        return
+    tags = names.tag_list(names.own_tags(cluster, aws.now()) | {names.TAG_REGION: aws.region})
+    taken = [codes.DUPLICATE_ENTITY]
+
+    def create_role() -> None:
+        trust = json.dumps(policies.trust_policy(partition))
+        made = aws.call_unless(taken, "iam:CreateRole", RoleName=found.name, AssumeRolePolicyDocument=trust, Tags=tags)
+        if not made and (role := get_role(aws, found.name)):
+            _require_ours(role, cluster, f"role {found.name}")
+
+    try:
+        finish(
+            spawn(create_role),
+            spawn(
+                lambda: aws.call_unless(taken, "iam:CreateInstanceProfile", InstanceProfileName=found.name, Tags=tags)
+            ),
+        )
+    except Refusal as refusal:
+        raise _with_way_round(refusal) from refusal
+
+
+def complete_profile(aws: Aws, found: ProfileFound, inline: Mapping[str, Any] | None, managed: Collection[str]) -> None:
+    """Bring the role's policies to exactly these, and put the role in its profile."""
+
+    def write(action: str, **arguments: Any) -> Json:
+        return aws.call_despite(_GONE, AWS_NEW_RESOURCE_S, action, RoleName=found.name, **arguments)
+
+    def put_inline() -> None:
+        which = {"RoleName": found.name, "PolicyName": INLINE_POLICY}
+        present = aws.call_unless(_GONE, "iam:GetRolePolicy", **which) if found.has_role else None
+        if not present or present["PolicyDocument"] != inline:
+            write("iam:PutRolePolicy", PolicyName=INLINE_POLICY, PolicyDocument=json.dumps(inline))
+
+    def attach_managed() -> None:
+        present = _attached(aws, found.name) if found.exists else set()
+        each(lambda arn: write("iam:AttachRolePolicy", PolicyArn=arn), set(managed) - present)
+        each(lambda arn: write("iam:DetachRolePolicy", PolicyArn=arn), present - set(managed))
+
+    finish(spawn(attach_managed), *([spawn(put_inline)] if inline else []))
+    if not found.has_role:  # last, so that a profile with a role is one that works
+        try:
+            write("iam:AddRoleToInstanceProfile", InstanceProfileName=found.name)
+        except Refusal as refusal:
+            if refusal.cloud_code not in (codes.PROFILE_FULL, codes.DUPLICATE_ENTITY):
+                raise
+
+
+def enable_spot(aws: Aws) -> None:
+    """The head cannot make spot's service-linked role. If this user cannot either, a spot launch will say so."""
+    with contextlib.suppress(CloudRefused):
+        aws.call("iam:CreateServiceLinkedRole", AWSServiceName=policies.SPOT_SERVICE)
+
+
+def attach_profile(aws: Aws, head: Instance, name: str) -> bool:
+    """EC2 takes a profile only for an instance that is running or stopped."""
+    if head.power not in (Power.RUNNING, Power.STOPPED):
+        return False
+    try:
+        aws.call("ec2:AssociateIamInstanceProfile", InstanceId=head.id, IamInstanceProfile={"Name": name})
+    except CloudUnavailable:
+        return False
+    except Refusal as refusal:
+        if "existing association" in refusal.cloud_message.lower():
+            return True
+        if refusal.profile_unknown or refusal.cloud_code in (codes.UNKNOWN_INSTANCE, *codes.WRONG_STATE):
+            return False
+        raise
+    return True
+
+
+def delete_profile(aws: Aws, profile: Json) -> None:
+    name = profile["InstanceProfileName"]
+    for role in profile["Roles"]:
+        aws.call_unless(_GONE, "iam:RemoveRoleFromInstanceProfile", InstanceProfileName=name, RoleName=role["RoleName"])
+    _delete(aws, "iam:DeleteInstanceProfile", InstanceProfileName=name)
+
+
+def strip_role(aws: Aws, name: str) -> None:
+    """IAM deletes only a role that has no policy and is in no profile."""
+
+    def drop_inline() -> None:
+        for policy in aws.rows("iam:ListRolePolicies", "PolicyNames", RoleName=name):
+            aws.call_unless(_GONE, "iam:DeleteRolePolicy", RoleName=name, PolicyName=policy)
+
+    def drop_managed() -> None:
+        for arn in _attached(aws, name):
+            aws.call_unless(_GONE, "iam:DetachRolePolicy", RoleName=name, PolicyArn=arn)
+
+    try:
+        finish(spawn(drop_inline), spawn(drop_managed))
+    except Refusal as refusal:
+        if refusal.cloud_code not in _GONE:
+            raise
+
+
+def delete_role(aws: Aws, name: str) -> None:
+    _delete(aws, "iam:DeleteRole", RoleName=name)
+
+
+def _delete(aws: Aws, action: str, **which: str) -> None:
+    try:
+        aws.call_despite(codes.IN_USE, AWS_NEW_RESOURCE_S, action, **which)
+    except Refusal as refusal:
+        if refusal.cloud_code not in _GONE:
+            raise
+
+
+def _attached(aws: Aws, name: str) -> set[str]:
+    return {row["PolicyArn"] for row in aws.rows("iam:ListAttachedRolePolicies", "AttachedPolicies", RoleName=name)}
+
+
+def _require_ours(row: Json, cluster: str, what: str) -> None:
+    if not names.owned(row, cluster):
+        raise CloudRefused(f"The IAM {what} exists, and Muster did not make it", "Delete it, or rename the cluster.")
+
+
+def _with_way_round(refusal: Refusal) -> Refusal:
+    hint = f"{refusal.hint} {OWN_PROFILE_HINT}" if refusal.denied else refusal.hint
+    return Refusal(refusal.message, hint, cloud_code=refusal.cloud_code)

@@ -1,0 +1,159 @@
+"""Lists a cluster's instances, and changes their state in batches."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from muster.constants import (
+    AWS_BATCH,
+    AWS_NEW_ID_S,
+    LAUNCH_VISIBLE_WITHIN_S,
+    TAG_CLUSTER,
+    TAG_NODE_TYPE,
+    TAG_ROLE,
+)
+from muster.errors import CloudRefused, CloudUnavailable
+from muster.model import Instance, Market, Power, Role
+from muster.providers.aws import codes, names
+from muster.providers.aws.codes import Refusal
+from muster.providers.aws.pacing import attempts
+from muster.providers.aws.session import Aws, Json, Style, filters
+
+NOT_ENDED = ("pending", "running", "stopping", "stopped")
+
+
+def describe(aws: Aws, wanted: Mapping[str, str | Collection[str]]) -> list[Json]:
+    reservations = aws.rows("ec2:DescribeInstances", "Reservations", Filters=filters(wanted), MaxResults=1000)
+    return list({row["InstanceId"]: row for batch in reservations for row in batch["Instances"]}.values())
+
+
+def to_instance(row: Json) -> Instance:
+    tags = names.tags_of(row)
+    power = Power(row["State"]["Name"])
+    reason = row.get("StateReason") or {}
+    unasked = power not in (Power.PENDING, Power.RUNNING) and reason.get("Code") != "Client.UserInitiatedShutdown"
+    return Instance(
+        id=row["InstanceId"],
+        role=Role.HEAD if tags.get(TAG_ROLE) == Role.HEAD else Role.WORKER,
+        node_type=tags.get(TAG_NODE_TYPE, ""),
+        power=power,
+        instance_type=row.get("InstanceType", ""),
+        market=Market.SPOT if row.get("InstanceLifecycle") == "spot" else Market.ON_DEMAND,
+        zone=row.get("Placement", {}).get("AvailabilityZone", ""),
+        private_ip=row.get("PrivateIpAddress") or None,
+        public_ip=row.get("PublicIpAddress") or None,
+        launched_at=row["LaunchTime"].timestamp() if "LaunchTime" in row else 0.0,
+        launch_hash=tags.get(names.TAG_LAUNCH_HASH, ""),
+        launch_token=tags.get(names.TAG_TOKEN, ""),
+        boot_key=tags.get(names.TAG_BOOT_KEY, ""),
+        host_key=tags.get(names.TAG_HOST_KEY, ""),
+        has_profile=bool(row.get("IamInstanceProfile")),
+        disk_gb=int(names.number(tags, names.TAG_DISK)),
+        price_per_hour=names.number(tags, names.TAG_PRICE) if names.TAG_PRICE in tags else None,
+        end_reason=(reason.get("Message") or reason.get("Code") or "") if unasked else "",
+        image_pins=tags.get(names.TAG_PINS, ""),
+    )
+
+
+class Fleet:
+    def __init__(self, aws: Aws, cluster: str) -> None:
+        self._aws = aws
+        self._cluster = cluster
+        self._launched: dict[str, float] = {}
+
+    def members(self, token: str | None = None) -> list[Instance]:
+        wanted = {f"tag:{TAG_CLUSTER}": self._cluster} | ({f"tag:{names.TAG_TOKEN}": token} if token else {})
+        # A filter is a pattern, so compare the name again.
+        found = [to_instance(row) for row in describe(self._aws, wanted) if names.owned(row, self._cluster)]
+        return sorted(found, key=lambda instance: (instance.launched_at, instance.id))
+
+    def note_launched(self, ids: Sequence[str]) -> None:
+        young = {known: when for known, when in self._launched.copy().items() if self._young(known)}
+        self._launched = young | dict.fromkeys(ids, time.monotonic())
+
+    def start(self, ids: Sequence[str]) -> None:
+        if failed := self._change("ec2:StartInstances", ids, "launch"):
+            error = self._summary("start", failed)
+            raise error.of_launch("A stopped node cannot resume") if isinstance(error, Refusal) else error
+
+    def stop(self, ids: Sequence[str]) -> None:
+        self._end("stop", "ec2:StopInstances", ids)
+
+    def terminate(self, ids: Sequence[str]) -> None:
+        self._end("terminate", "ec2:TerminateInstances", ids)
+
+    def record_host_key(self, instance_id: str, host_key: str, *, keep_boot_key: bool) -> None:
+        # Emptying the tag, not deleting it, makes this one call and spares the head ec2:DeleteTags.
+        tags = {names.TAG_HOST_KEY: names.key_blob(host_key)} | ({} if keep_boot_key else {names.TAG_BOOT_KEY: ""})
+        failed = self._apply(
+            lambda batch: self._aws.call("ec2:CreateTags", Resources=batch, Tags=names.tag_list(tags)), [instance_id]
+        )
+        if failed:
+            raise self._summary("tag", failed)
+
+    def _end(self, verb: str, action: str, ids: Sequence[str]) -> None:
+        failed = {
+            instance_id: error
+            for instance_id, error in self._change(action, ids, "usual").items()
+            if _code(error) != codes.UNKNOWN_INSTANCE or self._young(instance_id)
+        }
+        if failed:
+            raise self._summary(verb, failed)
+
+    def _change(self, action: str, ids: Sequence[str], style: Style) -> dict[str, CloudRefused]:
+        return self._apply(lambda batch: self._aws.call(action, style, InstanceIds=batch), ids)
+
+    def _apply(self, call: Callable[[list[str]], object], ids: Sequence[str]) -> dict[str, CloudRefused]:
+        """Act on every id that allows it, and return what stopped each of the others."""
+        failed: dict[str, CloudRefused] = {}
+        waiting = list(dict.fromkeys(ids))
+        for _ in attempts(AWS_NEW_ID_S):
+            for instance_id in waiting:
+                failed.pop(instance_id, None)
+            for start in range(0, len(waiting), AWS_BATCH):
+                failed |= _split(call, waiting[start : start + AWS_BATCH])
+            waiting = [instance_id for instance_id, error in failed.items() if self._may_pass(instance_id, error)]
+            if not waiting:
+                break
+        return failed
+
+    def _young(self, instance_id: str) -> bool:
+        launched = self._launched.get(instance_id)
+        return launched is not None and time.monotonic() - launched < LAUNCH_VISIBLE_WITHIN_S
+
+    def _may_pass(self, instance_id: str, error: CloudRefused) -> bool:
+        # A policy that goes by tags denies an instance whose tags have not spread yet.
+        return _not_yet(error) or (_code(error) in codes.DENIED and self._young(instance_id))
+
+    def _summary(self, verb: str, failed: Mapping[str, CloudRefused]) -> CloudRefused:
+        definite = [error for error in failed.values() if isinstance(error, Refusal) and not _not_yet(error)]
+        error = definite[0] if definite else next(iter(failed.values()))
+        ids = list(failed)
+        listed = ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if ids[5:] else "")
+        message = f"Could not {verb} {listed}: {error.message}"
+        if definite:
+            return Refusal(message, error.hint, cloud_code=_code(error))
+        return CloudUnavailable(message, error.hint or "Try again shortly.")
+
+
+def _code(error: CloudRefused) -> str:
+    return error.cloud_code if isinstance(error, Refusal) else ""
+
+
+def _not_yet(error: CloudRefused) -> bool:
+    return _code(error) in (codes.UNKNOWN_INSTANCE, *codes.WRONG_STATE)
+
+
+def _split(call: Callable[[list[str]], object], ids: list[str]) -> dict[str, CloudRefused]:
+    """One bad id fails its whole batch, so halve the batch until the bad ids stand alone."""
+    try:
+        call(ids)
+    except CloudRefused as error:
+        if len(ids) == 1 or _code(error) in ("", "NoCredentials", *codes.BAD_CREDENTIALS):
+            return dict.fromkeys(ids, error)
+        if _code(error) == codes.UNKNOWN_INSTANCE and all(instance_id in error.message for instance_id in ids):
+            return dict.fromkeys(ids, error)
+        middle = len(ids) // 2
+        return _split(call, ids[:middle]) | _split(call, ids[middle:])
+    return {}

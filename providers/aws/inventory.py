@@ -1,0 +1,131 @@
+"""Everything that Muster has in a region, for `ls` and `gc`."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from muster.constants import AWS_NEW_RESOURCE_S, GARBAGE_MIN_AGE_S, TAG_CLUSTER
+from muster.model import Instance, Power
+from muster.providers.aws import images as baked
+from muster.providers.aws import instances, leftovers, names
+from muster.providers.aws.codes import Refusal
+from muster.providers.aws.leftovers import Item
+from muster.providers.aws.pacing import each, finish, spawn
+from muster.providers.aws.session import Aws, filters
+from muster.providers.base import BakedImage, Tidied
+
+__all__ = ["Cluster", "Inventory", "Item"]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    instances: tuple[Instance, ...]  # all but the terminated
+    resources: tuple[Item, ...]
+    created_at: float  # of its oldest instance, or with none, of its oldest resource
+
+    def age_s(self, now: float) -> float:
+        return max(0.0, now - self.created_at)
+
+    def in_use(self, now: float) -> bool:
+        locked = any(item.expires_at > now for item in self.resources)
+        return locked or any(instance.alive or instance.parked for instance in self.instances)
+
+
+class Inventory:
+    def __init__(self, region: str) -> None:
+        self._aws = Aws(region)
+
+    def clusters(self) -> list[Cluster]:
+        """By name. One with no instance is listed for as long as anything of it is left."""
+        finders = (leftovers.find_keys, leftovers.find_groups, leftovers.find_volumes)
+        work = [spawn(lambda: each(lambda find: find(self._aws, None), finders)), spawn(self._roles)]
+        rows = spawn(lambda: instances.describe(self._aws, {"tag-key": TAG_CLUSTER}))
+        finish(rows, *work)
+        members: dict[str, list[Instance]] = {}
+        for row in rows.result():
+            if (instance := instances.to_instance(row)).power is not Power.GONE:
+                members.setdefault(names.tags_of(row)[TAG_CLUSTER], []).append(instance)
+        items = [item for future in work for found in future.result() for item in found]
+        return [
+            _cluster(name, members.get(name, ()), [item for item in items if item.cluster == name])
+            for name in sorted({*members, *(item.cluster for item in items)})
+        ]
+
+    def images(self) -> list[BakedImage]:
+        """Newest first."""
+        found = [baked.to_baked(row) for row in baked.list_baked(self._aws)]
+        return sorted(found, key=lambda image: image.created_at, reverse=True)
+
+    def garbage(self, now: float, images: bool = False) -> list[Item]:
+        """Spares clusters in use, what a launch may have just made, and volumes that a file asked to keep."""
+        clusters = self.clusters()
+        items = [item for cluster in clusters if not cluster.in_use(now) for item in cluster.resources]
+        if images:
+            items += self._unused_images({cluster.name for cluster in clusters if cluster.in_use(now)})
+        return [item for item in items if not item.keep and now - item.created_at >= GARBAGE_MIN_AGE_S]
+
+    def remove(self, items: Sequence[Item]) -> Tidied:
+        """Looks again first: a cluster may have been launched while the user was being asked."""
+        now = self._aws.now()
+        busy = {cluster.name for cluster in self.clusters() if cluster.in_use(now)} if items else set()
+        free = [item for item in items if item.cluster not in busy]
+        done = leftovers.remove_all(self._aws, free, AWS_NEW_RESOURCE_S, lambda _: None)
+        spared = tuple(f"{item}: {item.cluster} is in use again." for item in items if item.cluster in busy)
+        return Tidied(done.removed, done.left + spared)
+
+    def _roles(self) -> list[list[Item]]:
+        """IAM's lists leave tags out, so each likely name is looked at by itself."""
+        likely = re.compile(rf"{names.PREFIX}.*-{re.escape(self._aws.region)}-(head|worker)")
+
+        def listed(kind: str) -> set[str]:
+            found = self._aws.rows(f"iam:List{kind}s", f"{kind}s", MaxItems=1000)
+            return {row[f"{kind}Name"] for row in found if likely.fullmatch(row[f"{kind}Name"])}
+
+        def look(name: str) -> list[Item]:
+            try:
+                return leftovers.find_role(self._aws, name)
+            except Refusal as refusal:
+                return _nothing_if_denied(refusal)
+
+        try:
+            roles, profiles = each(listed, ("Role", "InstanceProfile"))
+        except Refusal as refusal:
+            return [_nothing_if_denied(refusal)]
+        return each(look, sorted(roles | profiles))
+
+    def _unused_images(self, busy: set[str]) -> list[Item]:
+        """With the snapshots that a removal cut short has left without an image."""
+        rows = baked.list_baked(self._aws)
+        wanted = filters({f"tag:{names.TAG_FORMAT}": names.FORMAT})
+        snapshots = self._aws.rows("ec2:DescribeSnapshots", "Snapshots", OwnerIds=["self"], Filters=wanted)
+        items = []
+        for row in rows:
+            volumes = [mapping.get("Ebs", {}) for mapping in row.get("BlockDeviceMappings", ())]
+            own = tuple(volume["SnapshotId"] for volume in volumes if volume.get("SnapshotId"))
+            item = leftovers.to_item("image", row, "ImageId", row.get("Name", ""))
+            items.append(dataclasses.replace(item, snapshots=own, size_gb=baked.to_baked(row).size_gb))
+        held = {snapshot for item in items for snapshot in item.snapshots}
+        items += [
+            leftovers.to_item("snapshot", row, "SnapshotId")
+            for row in snapshots
+            # A backup of a node's volume may have copied its tags; only a baked one has steps.
+            if row["SnapshotId"] not in held and names.TAG_LAST_STEP in names.tags_of(row)
+        ]
+        return [item for item in items if item.cluster not in busy]
+
+
+def _nothing_if_denied(refusal: Refusal) -> list[Item]:
+    """Many users may not read IAM, or only their own clusters' part of it."""
+    if not refusal.denied:
+        raise refusal
+    return []
+
+
+def _cluster(name: str, members: Iterable[Instance], items: Sequence[Item]) -> Cluster:
+    ordered = tuple(sorted(members, key=lambda instance: (instance.launched_at, instance.id)))
+    times = [instance.launched_at for instance in ordered] or [item.created_at for item in items]
+    return Cluster(name, ordered, tuple(items), min(times))

@@ -1,0 +1,80 @@
+"""Sends one launch request until its outcome is known."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+
+from muster.constants import AWS_NEW_ID_S, AWS_NEW_PROFILE_S, AWS_NEW_RESOURCE_S, AWS_REPLAYS
+from muster.errors import CloudUnavailable, Remedy
+from muster.model import Instance
+from muster.providers.aws import codes
+from muster.providers.aws.codes import Refusal
+from muster.providers.aws.instances import Fleet, to_instance
+from muster.providers.aws.pacing import attempts
+from muster.providers.aws.recipes import Launching
+from muster.providers.aws.request import recipe_for
+from muster.providers.aws.session import Aws, Json
+from muster.providers.base import LaunchOrder
+
+
+def launch(aws: Aws, fleet: Fleet, launching: Launching, order: LaunchOrder, request: Json) -> list[Instance]:
+    try:
+        instances = _from_reply(_send(aws, launching, order, request), order, request)
+    except Refusal as refusal:
+        if refusal.cloud_code == codes.TOKEN_SPENT:
+            instances = fleet.members(order.token)
+        elif not (refusal.cloud_code == codes.TOKEN_REUSED and (instances := _look_up(fleet, order.token))):
+            pool = order.offering
+            raise refusal.of_launch(f"{pool.instance_type} ({pool.market}) in {pool.zone}") from refusal
+    fleet.note_launched([instance.id for instance in instances])
+    return [instance for instance in instances if instance.alive or instance.parked]
+
+
+def _send(aws: Aws, launching: Launching, order: LaunchOrder, request: Json) -> Json:
+    began, unanswered = time.monotonic(), 0
+    for _ in attempts(AWS_NEW_PROFILE_S):
+        try:
+            return aws.call("ec2:RunInstances", "launch", **request)
+        except CloudUnavailable:
+            unanswered += 1
+            if unanswered > AWS_REPLAYS:
+                raise
+        except Refusal as refusal:
+            if unanswered and _precedes_token_check(refusal):
+                raise CloudUnavailable(f"A launch may have gone through: {refusal.message}", refusal.hint) from refusal
+            if time.monotonic() - began >= _patience(refusal, launching, order, request):
+                raise
+    raise CloudUnavailable("EC2 does not yet know the cluster's new instance profile", "Try again shortly.")
+
+
+def _precedes_token_check(refusal: Refusal) -> bool:
+    """Such a refusal of a replay says nothing of what the first request did."""
+    code = refusal.cloud_code
+    return codes.remedy_for(code) is Remedy.NONE and code in ("NoCredentials", *codes.BAD_CREDENTIALS)
+
+
+def _patience(refusal: Refusal, launching: Launching, order: LaunchOrder, request: Json) -> float:
+    """Only what Muster makes can be too new for EC2 to know."""
+    recipe = recipe_for(launching, order)
+    profile = request.get("IamInstanceProfile", {}).get("Name")
+    if refusal.profile_unknown and profile and profile in (launching.head_profile, launching.worker_profile):
+        return AWS_NEW_PROFILE_S
+    made = {codes.UNKNOWN_GROUP: recipe.cluster_group, codes.UNKNOWN_KEY: recipe.cluster_key}
+    return AWS_NEW_RESOURCE_S if made.get(refusal.cloud_code) else 0.0
+
+
+def _from_reply(reply: Json, order: LaunchOrder, request: Json) -> list[Instance]:
+    """The reply need not repeat the tags or the market."""
+    tags = next(entry["Tags"] for entry in request["TagSpecifications"] if entry["ResourceType"] == "instance")
+    return [
+        dataclasses.replace(to_instance(row | {"Tags": [*tags, *row.get("Tags", ())]}), market=order.offering.market)
+        for row in reply["Instances"]
+    ]
+
+
+def _look_up(fleet: Fleet, token: str) -> list[Instance]:
+    for _ in attempts(AWS_NEW_ID_S):
+        if found := fleet.members(token):
+            return found
+    return []

@@ -1,0 +1,150 @@
+"""Finds and removes what Muster makes besides instances, going by its tags alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from muster.constants import AWS_NEW_RESOURCE_S, TAG_CLUSTER
+from muster.errors import CloudRefused
+from muster.providers.aws import codes, iam, instances, keys, names
+from muster.providers.aws.pacing import attempts, each, finish, spawn
+from muster.providers.aws.session import Aws, Json, filters
+from muster.providers.base import Tidied
+
+Kind = Literal["key pair", "lock", "security group", "volume", "IAM role", "image", "snapshot"]
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: Kind  # an IAM role stands for its instance profile too
+    id: str
+    name: str
+    cluster: str
+    created_at: float
+    size_gb: int = 0
+    expires_at: float = 0.0  # of a lock
+    keep: bool = False  # a volume that its file asked to outlive its instance
+    snapshots: tuple[str, ...] = ()  # of an image
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name or self.id}" + (f" ({self.size_gb} GB)" if self.size_gb else "")
+
+
+def to_item(kind: Kind, row: Json, id_key: str, name: str = "") -> Item:
+    tags = names.tags_of(row)
+    made = row["CreateTime"].timestamp() if "CreateTime" in row else 0.0
+    return Item(
+        kind="lock" if names.TAG_EXPIRES in tags else kind,
+        id=row[id_key],
+        name=name,
+        cluster=tags.get(TAG_CLUSTER, ""),
+        created_at=names.number(tags, names.TAG_CREATED) or made,
+        size_gb=row.get("Size") or row.get("VolumeSize") or 0,
+        expires_at=names.number(tags, names.TAG_EXPIRES),
+        keep=names.TAG_KEEP in tags,
+    )
+
+
+def find_keys(aws: Aws, cluster: str | None) -> list[Item]:
+    """Here and below, None means every cluster."""
+    rows = aws.call("ec2:DescribeKeyPairs", Filters=_tagged(cluster))["KeyPairs"]
+    return _only(cluster, (to_item("key pair", row, "KeyPairId", row["KeyName"]) for row in rows))
+
+
+def find_groups(aws: Aws, cluster: str | None) -> list[Item]:
+    rows = aws.rows("ec2:DescribeSecurityGroups", "SecurityGroups", Filters=_tagged(cluster))
+    return _only(cluster, (to_item("security group", row, "GroupId", row["GroupName"]) for row in rows))
+
+
+def find_volumes(aws: Aws, cluster: str | None) -> list[Item]:
+    rows = aws.rows("ec2:DescribeVolumes", "Volumes", Filters=_tagged(cluster) + filters({"status": "available"}))
+    return _only(cluster, (to_item("volume", row, "VolumeId") for row in rows))
+
+
+def find_role(aws: Aws, name: str) -> list[Item]:
+    """A killed run may have left the role alone, or the profile alone."""
+    rows = each(lambda get: get(aws, name), (iam.get_role, iam.get_profile))
+    ours = [row for row in rows if row and names.tags_of(row).get(names.TAG_REGION) == aws.region]
+    return _only(None, (to_item("IAM role", row | {"Id": name}, "Id", name) for row in ours[:1]))
+
+
+def remove_all(aws: Aws, items: Sequence[Item], patience_s: float, waiting: Callable[[str], None]) -> Tidied:
+    """`patience_s` is how long a group may stay in use by what is on its way out."""
+
+    def attempt(item: Item) -> str:
+        try:
+            _remove(aws, item, patience_s, waiting)
+        except CloudRefused as error:
+            return f"{item}: {error.message}. {error.hint or 'Run `muster gc` later, or remove it in the AWS console.'}"
+        return ""
+
+    faults = each(attempt, items)
+    removed = tuple(str(item) for item, fault in zip(items, faults, strict=True) if not fault)
+    return Tidied(removed, tuple(fault for fault in faults if fault))
+
+
+def _remove(aws: Aws, item: Item, patience_s: float, waiting: Callable[[str], None]) -> None:
+    if item.kind in ("key pair", "lock"):
+        keys.delete_key(aws, item.name, item.id)
+    elif item.kind == "security group":
+        _remove_group(aws, item, patience_s, waiting)
+    elif item.kind == "volume":
+        aws.call_unless([codes.UNKNOWN_VOLUME, *codes.WRONG_STATE], "ec2:DeleteVolume", VolumeId=item.id)
+    elif item.kind == "IAM role":
+        _remove_role(aws, item)
+    elif item.kind == "snapshot":
+        _remove_snapshot(aws, item.id)
+    else:
+        aws.call_unless(codes.UNKNOWN_IMAGE, "ec2:DeregisterImage", ImageId=item.id)
+        for snapshot in item.snapshots:
+            _remove_snapshot(aws, snapshot)
+
+
+def _remove_snapshot(aws: Aws, snapshot: str) -> None:
+    for _ in attempts(AWS_NEW_RESOURCE_S):
+        try:
+            aws.call_unless([codes.UNKNOWN_SNAPSHOT], "ec2:DeleteSnapshot", SnapshotId=snapshot)
+            return
+        except codes.Refusal as refusal:
+            if refusal.cloud_code not in codes.IN_USE:
+                raise
+    raise CloudRefused(f"An image still uses {snapshot}")
+
+
+def _remove_role(aws: Aws, item: Item) -> None:
+    role, profile = each(lambda get: get(aws, item.name), (iam.get_role, iam.get_profile))
+    own_role = role is not None and names.owned(role, item.cluster)
+    work = [spawn(lambda: iam.strip_role(aws, item.name))] if own_role else []
+    if profile and names.owned(profile, item.cluster):
+        work.append(spawn(lambda: iam.delete_profile(aws, profile)))
+    finish(*work)
+    if own_role:
+        iam.delete_role(aws, item.name)
+
+
+def _remove_group(aws: Aws, item: Item, patience_s: float, waiting: Callable[[str], None]) -> None:
+    for tried, _ in enumerate(attempts(patience_s)):
+        try:
+            aws.call_unless([codes.UNKNOWN_GROUP], "ec2:DeleteSecurityGroup", GroupId=item.id)
+            return
+        except codes.Refusal as refusal:
+            if refusal.cloud_code not in codes.IN_USE:
+                raise
+        if tried == 2:  # waiting is of no use if an instance that is not ending holds it
+            users = instances.describe(aws, {"instance.group-id": item.id, "instance-state-name": instances.NOT_ENDED})
+            if users:
+                raise CloudRefused(f"{users[0]['InstanceId']} uses it", "Once that has ended, run `muster gc`.")
+            waiting(f"EC2 to release {item}")
+    raise CloudRefused(
+        "A network interface, or a rule of another group, still refers to it", "Remove that, then run `muster gc`."
+    )
+
+
+def _tagged(cluster: str | None) -> list[Json]:
+    return filters({f"tag:{names.TAG_FORMAT}": names.FORMAT} | ({f"tag:{TAG_CLUSTER}": cluster} if cluster else {}))
+
+
+def _only(cluster: str | None, items: Iterable[Item]) -> list[Item]:
+    return [item for item in items if item.cluster and cluster in (None, item.cluster)]

@@ -1,0 +1,96 @@
+"""The names and tags by which a cluster's resources are found again."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from muster.constants import TAG_CLUSTER
+from muster.model import Role
+
+FORMAT = "1"
+PREFIX = "muster-"
+
+TAG_FORMAT = "muster:format"
+TAG_CREATED = "muster:created"
+TAG_REGION = "muster:region"
+TAG_LAUNCH_HASH = "muster:launch-hash"
+TAG_TOKEN = "muster:token"
+TAG_BOOT_KEY = "muster:boot-key"
+TAG_HOST_KEY = "muster:host-key"
+TAG_PRICE = "muster:price"
+TAG_DISK = "muster:disk-gb"
+TAG_PINS = "muster:images"
+TAG_KEEP = "muster:keep"
+TAG_HOLDER = "muster:holder"
+TAG_PROCESS = "muster:process"
+TAG_EXPIRES = "muster:expires"
+TAG_BASE_IMAGE = "muster:base-image"
+TAG_BASE_KIND = "muster:base-kind"
+TAG_LAST_STEP = "muster:last-step"
+TAG_STEPS = "muster:steps"
+RAY_TAG_CLUSTER = "ray-cluster-name"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _stem(cluster: str, room: int) -> str:
+    """IAM and security groups ignore case and names get cut short, so a digest keeps clusters apart."""
+    suffix = f"-{digest(cluster)}"
+    return re.sub(r"[^A-Za-z0-9_.-]", "-", cluster)[: room - len(suffix)] + suffix
+
+
+def resource_name(cluster: str) -> str:
+    """Of the security group and the key pair."""
+    return PREFIX + _stem(cluster, 80)
+
+
+def lock_name(cluster: str) -> str:
+    return f"{resource_name(cluster)}-lock"
+
+
+def role_name(cluster: str, region: str, role: Role) -> str:
+    """Of a role and of its instance profile. IAM spans regions, and allows 64 characters."""
+    suffix = f"-{region}-{role}"
+    return PREFIX + _stem(cluster, 64 - len(PREFIX) - len(suffix)) + suffix
+
+
+def partition(region: str) -> str:
+    starts = {"cn-": "aws-cn", "us-gov-": "aws-us-gov", "eusc-": "aws-eusc", "us-isob-": "aws-iso-b"}
+    starts |= {"us-iso-": "aws-iso", "eu-isoe-": "aws-iso-e", "us-isof-": "aws-iso-f"}
+    return next((name for start, name in starts.items() if region.startswith(start)), "aws")
+
+
+def own_tags(cluster: str, now: float) -> dict[str, str]:
+    return {TAG_CLUSTER: cluster, TAG_FORMAT: FORMAT, TAG_CREATED: str(int(now))}
+
+
+def tag_list(tags: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
+
+
+def tag_specification(resource_type: str, tags: Mapping[str, str]) -> dict[str, Any]:
+    return {"ResourceType": resource_type, "Tags": tag_list(tags)}
+
+
+def tags_of(row: Mapping[str, Any]) -> dict[str, str]:
+    return {tag["Key"]: tag.get("Value", "") for tag in row.get("Tags") or ()}
+
+
+def owned(row: Mapping[str, Any], cluster: str) -> bool:
+    return tags_of(row).get(TAG_CLUSTER) == cluster
+
+
+def number(tags: Mapping[str, str], key: str) -> float:
+    """Anyone may edit a tag, so what is not a plain number counts as 0."""
+    text = tags.get(key, "")
+    return float(text) if re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", text) else 0.0
+
+
+def key_blob(public_key: str) -> str:
+    """An OpenSSH public key without its comment."""
+    return " ".join(public_key.split()[:2])

@@ -1,0 +1,80 @@
+"""When calls happen: side by side, after a pause, or once EC2's rate bucket has room."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any, TypeVar
+
+from muster.constants import AWS_FIRST_PAUSE_S, AWS_LONGEST_PAUSE_S
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_RATES = {  # size, and refill a second
+    "RunInstances": (5, 2),
+    "StartInstances": (5, 2),
+    "TerminateInstances": (100, 5),
+    "CreateTags": (100, 10),
+}
+
+
+def spawn(work: Callable[[], R]) -> Future[R]:
+    """Run on a daemon thread: an executor's threads would hold up the exit after Ctrl-C."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - raised again by Future.result
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="aws", daemon=True).start()
+    return future
+
+
+def finish(*futures: Future[Any]) -> None:
+    """Wait for all, so that nothing is still being made when the first failure is raised."""
+    wait(futures)
+    for future in futures:
+        future.result()
+
+
+def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    futures = [spawn(partial(work, item)) for item in items]
+    finish(*futures)
+    return [future.result() for future in futures]
+
+
+def attempts(seconds: float, longest_pause: float = AWS_LONGEST_PAUSE_S) -> Iterator[None]:
+    """Yield at once, then after growing pauses until they add up to `seconds`."""
+    pause, waited = AWS_FIRST_PAUSE_S, 0.0
+    yield
+    while waited < seconds:
+        time.sleep(pause * random.uniform(0.8, 1.2))
+        waited += pause
+        pause = min(pause * 1.5, longest_pause)
+        yield
+
+
+class Buckets:
+    """This process's copy of EC2's request buckets, one for each action."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._levels: dict[str, tuple[float, float]] = {}
+        self._lock = threading.Lock()
+
+    def reserve(self, action: str) -> float:
+        """Take a token, and say how many seconds to wait before spending it."""
+        size, refill = _RATES.get(action, (50, 10) if action.startswith("Describe") else (50, 5))
+        with self._lock:
+            now = self._clock()
+            level, then = self._levels.get(action, (size, now))
+            level = min(size, level + (now - then) * refill) - 1
+            self._levels[action] = (level, now)
+        return max(0.0, -level / refill)

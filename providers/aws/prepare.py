@@ -1,0 +1,58 @@
+"""Makes what launches need. Each step looks first or tolerates a repeat, so a killed run can be run again."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+
+from muster.providers.aws import groups, iam, keys, policies
+from muster.providers.aws.pacing import each, finish, spawn
+from muster.providers.aws.recipes import HEAD, Launching, Surveyed
+from muster.providers.aws.session import Aws
+from muster.schemas.config import ClusterConfig
+
+
+def prepare(aws: Aws, config: ClusterConfig, found: Surveyed, login_key: str) -> Launching:
+    def make_group() -> str:
+        peers = {group for recipe in found.recipes.values() for group in recipe.groups}
+        return groups.ensure_group(aws, config, found.group, peers) if found.group else ""
+
+    def make_key() -> None:
+        if found.key:
+            keys.ensure_key(aws, config.name, found.key, login_key, in_use=found.has_instances)
+
+    profiles = [profile for profile in (found.head_profile, found.worker_profile) if profile]
+    group = spawn(make_group)
+    finish(
+        spawn(lambda: each(lambda profile: iam.create_profile(aws, config.name, found.partition, profile), profiles)),
+        spawn(make_key),
+        group,
+    )
+    return Launching(
+        recipes=found.recipes,
+        image_pins=found.image_pins,
+        group_id=group.result(),
+        key_name=found.key.name if found.key else "",
+        login_key=login_key.strip(),
+        head_profile=found.head_profile.name if found.head_profile else "",
+        worker_profile=found.worker_profile.name if found.worker_profile else "",
+    )
+
+
+def start_roles(aws: Aws, config: ClusterConfig, found: Surveyed, launching: Launching) -> dict[str, Future[None]]:
+    """Finish the roles in the background, each under its profile's name."""
+    work = {}
+    if head := found.head_profile:
+        workers = [recipe for key, recipe in found.recipes.items() if key != HEAD]
+        used = {group for recipe in workers for group in recipe.groups}
+        used |= {launching.group_id for recipe in workers if recipe.cluster_group}
+        policy = policies.head_policy(
+            config,
+            account=found.account,
+            partition=found.partition,
+            groups=sorted(used),
+            passed_roles=found.passed_roles,
+        )
+        work[head.name] = spawn(lambda: iam.complete_profile(aws, head, policy, config.provider.head_policies))
+    if worker := found.worker_profile:
+        work[worker.name] = spawn(lambda: iam.complete_profile(aws, worker, None, config.provider.worker_policies))
+    return work

@@ -1,0 +1,134 @@
+"""One cluster on EC2. Modules that only some calls need are imported by those calls, so that listing starts fast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from muster.errors import ConfigError
+from muster.model import Instance, Market, Role
+from muster.providers.aws.cache import Cache
+from muster.providers.aws.instances import Fleet
+from muster.providers.aws.pacing import finish, spawn
+from muster.providers.aws.session import Aws
+from muster.providers.base import BakedImage, Blueprint, LaunchOrder, Prices, Supply, Survey, Tidied
+from muster.records import from_plain, to_plain
+from muster.schemas.config import ClusterConfig
+
+if TYPE_CHECKING:
+    from muster.providers.aws.lock import Lease
+
+
+class AwsProvider:
+    def __init__(self, config: ClusterConfig, state_dir: Path) -> None:
+        self._config = config
+        self._state_dir = state_dir
+        self._aws = Aws(config.provider.region, config.provider.aws_credentials)
+        self._cache = Cache(state_dir / f"aws-{config.provider.region}.json")
+        self._fleet = Fleet(self._aws, config.name)
+        self._lease: Lease | None = None
+        self._role_work: dict[str, Future[None]] = {}
+        self._spot_work: list[Future[None]] = []
+        self._head_profile_is_new = False
+
+    @property
+    def on_head(self) -> bool:
+        """The head's role may be attached after its monitor starts, so missing credentials are temporary there."""
+        return self._aws.on_head
+
+    @on_head.setter
+    def on_head(self, value: bool) -> None:
+        self._aws.on_head = value
+
+    def list_instances(self) -> list[Instance]:
+        return self._fleet.members()
+
+    def launch(self, blueprint: Blueprint, order: LaunchOrder) -> list[Instance]:
+        from muster.providers.aws import launch, recipes, request, templates
+
+        if self._lease:
+            self._lease.check()
+        launching = from_plain(recipes.Launching, blueprint.details)
+        recipe = request.recipe_for(launching, order)
+        profile = launching.worker_profile
+        if order.role is Role.HEAD:
+            profile = "" if self._head_profile_is_new else launching.head_profile
+        elif profile in self._role_work:
+            self._role_work[profile].result()
+        if order.offering.market is Market.SPOT:
+            wait(self._spot_work)
+        node_config = self._config.node_types[order.node_type].node_config
+        template_data = b""
+        if recipe.template_has_user_data and not node_config.get("UserData"):
+            template_data = templates.read_user_data(self._aws, node_config["LaunchTemplate"], recipe.template_version)
+        arguments = request.build_request(self._config, launching, order, profile, template_data)
+        return launch.launch(self._aws, self._fleet, launching, order, arguments)
+
+    def start(self, ids: Sequence[str]) -> None:
+        self._fleet.start(ids)
+
+    def stop(self, ids: Sequence[str]) -> None:
+        self._fleet.stop(ids)
+
+    def terminate(self, ids: Sequence[str]) -> None:
+        self._fleet.terminate(ids)
+
+    def record_host_key(self, instance_id: str, host_key: str, *, keep_boot_key: bool) -> None:
+        self._fleet.record_host_key(instance_id, host_key, keep_boot_key=keep_boot_key)
+
+    def prices(self, supplies: Mapping[str, Supply]) -> Prices:
+        from muster.providers.aws import prices
+
+        return prices.look_up(self._aws, self._cache, supplies)
+
+    def survey(
+        self, existing: Sequence[Instance], step_chains: Mapping[str, Sequence[str]], *, own_key: bool
+    ) -> Survey:
+        from muster.providers.aws import survey
+
+        return survey.survey(self._aws, self._cache, self._config, existing, step_chains, own_key=own_key)
+
+    def prepare(self, survey: Survey, login_public_key: str) -> Blueprint:
+        from muster.providers.aws import iam, prepare, recipes
+
+        if any(problem.severity == "error" for problem in survey.problems):
+            raise ConfigError(self._config.name, survey.problems)
+        found = from_plain(recipes.Surveyed, survey.details)
+        if found.spot:
+            self._spot_work = [spawn(lambda: iam.enable_spot(self._aws))]
+        launching = prepare.prepare(self._aws, self._config, found, login_public_key)
+        self._head_profile_is_new = bool(found.head_profile and not found.head_profile.has_role)
+        self._role_work = prepare.start_roles(self._aws, self._config, found, launching)
+        return Blueprint(survey.supplies, to_plain(launching))
+
+    def equip_head(self, blueprint: Blueprint, head: Instance) -> bool:
+        """Ask even for a head that has its role: this is where changes to the role's policies are waited for."""
+        from muster.providers.aws import iam
+
+        finish(*self._role_work.values(), *self._spot_work)
+        profile = blueprint.details["head_profile"]
+        return head.has_profile or not profile or iam.attach_profile(self._aws, head, profile)
+
+    def lock(self, holder: str) -> AbstractContextManager[None]:
+        from muster.providers.aws.lock import Lease
+
+        self._lease = Lease(self._aws, self._config.name, holder, self._state_dir)
+        return self._lease
+
+    def tidy(self, waiting: Callable[[str], None]) -> Tidied:
+        """`waiting` is told what is being waited for, in words that follow "Waiting for"."""
+        from muster.providers.aws import tidy
+
+        wait(self._role_work.values())
+        return tidy.tidy(self._aws, self._fleet, self._config.name, waiting)
+
+    def create_image(
+        self, instance_id: str, *, base_image: str, last_fingerprint: str, steps: int, waiting: Callable[[str], None]
+    ) -> BakedImage:
+        from muster.providers.aws import baking
+
+        tags = baking.image_tags(self._fleet, instance_id, base_image, last_fingerprint, steps)
+        return baking.create_image(self._aws, self._config.name, instance_id, tags, waiting)

@@ -1,0 +1,142 @@
+"""Builds the arguments of RunInstances. Pure, so that an order repeated is a request repeated."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from muster.constants import AWS_MAX_USER_DATA, TAG_CLUSTER, TAG_NODE_TYPE, TAG_ROLE
+from muster.errors import LaunchRefused, Remedy
+from muster.model import Market, Role
+from muster.providers.aws import disks, names, user_data
+from muster.providers.aws.recipes import HEAD, Launching, Recipe
+from muster.providers.base import LaunchOrder
+from muster.schemas.config import ClusterConfig
+
+OWN_TAGS = 12  # the most that Muster puts on one instance, Name included
+_NETWORK_KEYS = ("SubnetId", "SubnetIds", "SecurityGroupIds", "SecurityGroups", "NetworkInterfaces")
+_INTERFACE_KEYS = ("PrivateIpAddress", "Ipv6AddressCount", "Ipv6Addresses")
+
+
+def recipe_for(launching: Launching, order: LaunchOrder) -> Recipe:
+    return launching.recipes[HEAD if order.role is Role.HEAD else order.node_type]
+
+
+def build_request(
+    config: ClusterConfig, launching: Launching, order: LaunchOrder, profile: str = "", template_data: bytes = b""
+) -> dict[str, Any]:
+    """`profile` is for a node whose settings name none. `template_data` is its launch template's user data."""
+    node_type, recipe = config.node_types[order.node_type], recipe_for(launching, order)
+    settings = copy.deepcopy({**recipe.template, **node_type.node_config})
+    request = {key: value for key, value in settings.items() if key not in (*_NETWORK_KEYS, "DryRun")}
+    request |= {
+        "ImageId": recipe.image.id,
+        "InstanceType": order.offering.instance_type,
+        "MinCount": 1,
+        "MaxCount": order.count,
+        "ClientToken": _client_token(order.token),
+        "UserData": _user_data(config, launching, order, settings.get("UserData") or template_data),
+        # Two hops, so that a container on a bridge network can get a token too.
+        "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 2}
+        | settings.get("MetadataOptions", {}),
+        "BlockDeviceMappings": disks.mappings(settings, recipe.image, node_type.disk_gb),
+    }
+    if recipe.template_version:
+        request["LaunchTemplate"] = {**settings["LaunchTemplate"], "Version": recipe.template_version}
+    if recipe.cluster_key:
+        request["KeyName"] = launching.key_name
+    if profile and not settings.get("IamInstanceProfile"):
+        request["IamInstanceProfile"] = {"Name": profile}
+    _set_network(request, settings, recipe, order.offering.subnet, launching.group_id)
+    _set_market(request, order.offering.market, config.provider.cache_stopped_nodes and recipe.image.ebs_root)
+    request["TagSpecifications"] = _tag_specifications(config.name, launching, order, request)
+    return request
+
+
+def _client_token(token: str) -> str:
+    return token if token.isascii() and len(token) <= 64 else hashlib.sha256(token.encode()).hexdigest()
+
+
+def _user_data(config: ClusterConfig, launching: Launching, order: LaunchOrder, theirs: str | bytes) -> str:
+    text = user_data.compose(order, config.auth.ssh_user, launching.login_key, theirs)
+    if (size := len(text.encode())) > AWS_MAX_USER_DATA:
+        raise LaunchRefused(
+            f"{order.node_type}: its user data comes to {size} bytes with Muster's, and EC2 takes {AWS_MAX_USER_DATA}",
+            "Move some of UserData to initialization_commands or file_mounts.",
+            remedy=Remedy.NONE,
+            cloud_code="UserDataTooLarge",
+        )
+    return text
+
+
+def _set_network(request: dict[str, Any], settings: Mapping[str, Any], recipe: Recipe, subnet: str, group: str) -> None:
+    groups = [group] if recipe.cluster_group else list(recipe.groups)
+    interfaces = list(settings.get("NetworkInterfaces") or ())
+    if not interfaces and subnet not in recipe.ask_public_ip:
+        request |= {"SubnetId": subnet, "SecurityGroupIds": groups}
+        return
+    # With interfaces, EC2 refuses a subnet, group or address at the top level.
+    interfaces = interfaces or [{key: request.pop(key) for key in _INTERFACE_KEYS if key in request}]
+    for index, interface in enumerate(interfaces):
+        interface.setdefault("DeviceIndex", index)
+        if "NetworkInterfaceId" in interface:
+            continue
+        interface.setdefault("SubnetId", subnet)
+        interface.setdefault("DeleteOnTermination", True)
+        interface["Groups"] = interface.get("Groups") or groups
+        if len(interfaces) == 1 and subnet in recipe.ask_public_ip:
+            interface.setdefault("AssociatePublicIpAddress", True)
+    request["NetworkInterfaces"] = interfaces
+
+
+def _set_market(request: dict[str, Any], market: Market, keep_stopped: bool) -> None:
+    options = request.pop("InstanceMarketOptions", {})
+    if market is Market.SPOT:
+        # A persistent request would replace, unasked, each instance that Muster ends.
+        spot = {key: value for key, value in options.get("SpotOptions", {}).items() if key != "ValidUntil"}
+        spot |= {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
+        request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": spot}
+        request.pop("InstanceInitiatedShutdownBehavior", None)
+        return
+    if options.get("MarketType", "spot") != "spot":  # a capacity block
+        request["InstanceMarketOptions"] = options
+    request.setdefault("InstanceInitiatedShutdownBehavior", "stop" if keep_stopped else "terminate")
+
+
+def _tag_specifications(
+    cluster: str, launching: Launching, order: LaunchOrder, request: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """No tag holds the time, which would differ on replay; EC2 dates instances and volumes itself."""
+    mappings = request["BlockDeviceMappings"]
+    identity = {
+        TAG_CLUSTER: cluster,
+        TAG_ROLE: str(order.role),
+        TAG_NODE_TYPE: order.node_type,
+        names.TAG_FORMAT: names.FORMAT,
+    }
+    facts = {
+        names.TAG_LAUNCH_HASH: order.launch_hash,
+        names.TAG_TOKEN: order.token,
+        names.TAG_BOOT_KEY: names.key_blob(order.boot_key_public),
+        names.TAG_PRICE: "" if order.price_per_hour is None else f"{order.price_per_hour:.6f}",
+        names.TAG_DISK: str(disks.total_gb(mappings, recipe_for(launching, order).image)),
+        names.TAG_PINS: launching.image_pins,
+    }
+    keep = any(not mapping["Ebs"]["DeleteOnTermination"] for mapping in mappings if "Ebs" in mapping)
+    ours = {
+        "instance": identity | {key: value for key, value in facts.items() if value},
+        "volume": identity | ({names.TAG_KEEP: "true"} if keep else {}),
+    }
+    if any("NetworkInterfaceId" not in interface for interface in request.get("NetworkInterfaces", [{}])):
+        ours["network-interface"] = identity
+    theirs: dict[str, dict[str, str]] = {}
+    for specification in request.get("TagSpecifications") or ():
+        theirs.setdefault(specification.get("ResourceType", "instance"), {}).update(names.tags_of(specification))
+    if order.offering.market is Market.SPOT:
+        ours["spot-instances-request"] = identity
+    else:
+        theirs.pop("spot-instances-request", None)
+    label = {"Name": f"muster-{cluster}-{order.role}"}
+    return [names.tag_specification(kind, label | theirs.get(kind, {}) | ours.get(kind, {})) for kind in ours | theirs]

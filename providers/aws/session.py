@@ -1,0 +1,178 @@
+"""The one door to AWS: lazy clients, pacing, and botocore's exceptions turned into Muster's."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Collection, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal
+
+import botocore.session
+from botocore import exceptions, xform_name
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+
+from muster import constants
+from muster.errors import CloudRefused, CloudUnavailable
+from muster.providers.aws import codes
+from muster.providers.aws.codes import Refusal
+from muster.providers.aws.pacing import Buckets, attempts
+
+Json = dict[str, Any]
+Style = Literal["usual", "launch", "price"]
+
+_STYLES = {  # attempts, connect timeout, read timeout
+    "usual": (constants.AWS_ATTEMPTS, constants.AWS_CONNECT_TIMEOUT_S, constants.AWS_READ_TIMEOUT_S),
+    # botocore would retry a sold-out pool, whose status is 500, and drain the small bucket for launches.
+    "launch": (1, constants.AWS_CONNECT_TIMEOUT_S, constants.AWS_LAUNCH_READ_TIMEOUT_S),
+    "price": (1, constants.AWS_PRICE_TIMEOUT_S, constants.AWS_PRICE_TIMEOUT_S),
+}
+_CLIENT_SETTINGS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url", "verify")
+_NO_ANSWER = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    ResponseParserError,
+)
+# botocore raises RuntimeError for credentials that expired, and ValueError for a bad endpoint.
+_FAILURES = (exceptions.BotoCoreError, ResponseParserError, RuntimeError, ValueError, OSError)
+
+
+def filters(wanted: Mapping[str, str | Collection[str]]) -> list[Json]:
+    return [
+        {"Name": name, "Values": [values] if isinstance(values, str) else sorted(values)}
+        for name, values in wanted.items()
+    ]
+
+
+class Aws:
+    """Actions are named as in a policy: `aws.call("ec2:DescribeSubnets")`."""
+
+    def __init__(self, region: str, credentials: Mapping[str, str] | None = None) -> None:
+        self.region = region
+        self.on_head = False
+        self._credentials = dict(credentials or {})
+        self._session: Any = None
+        self._clients: dict[tuple[str, Style], Any] = {}
+        self._lock = threading.Lock()
+        self._buckets = Buckets()
+        self._skew = 0.0
+
+    def now(self) -> float:
+        """The time by AWS's clock, which two laptops can agree on."""
+        return time.time() + self._skew
+
+    def call(self, action: str, style: Style = "usual", /, **arguments: Any) -> Json:
+        """Raises Refusal, or CloudUnavailable when the call may have taken effect."""
+        service, _, operation = action.partition(":")
+        try:
+            method = getattr(self._client(service, style), xform_name(operation))
+            if service == "ec2" and (pause := self._buckets.reserve(operation)):
+                time.sleep(pause)
+            reply: Json = method(**arguments)
+        except exceptions.ClientError as error:
+            raise self._refused(action, error) from error
+        except _FAILURES as error:
+            raise self._failed(action, error) from error
+        self._note_clock(reply)
+        return reply
+
+    def call_unless(self, harmless: Collection[str], action: str, /, **arguments: Any) -> Json | None:
+        """None for a refusal with one of the `harmless` codes."""
+        try:
+            return self.call(action, **arguments)
+        except Refusal as refusal:
+            if refusal.cloud_code not in harmless:
+                raise
+            return None
+
+    def call_despite(self, passing: Collection[str], seconds: float, action: str, /, **arguments: Any) -> Json:
+        """Repeat a call for as long as it is refused with one of the `passing` codes."""
+        for _ in attempts(seconds):
+            if (reply := self.call_unless(passing, action, **arguments)) is not None:
+                return reply
+        return self.call(action, **arguments)
+
+    def rows(self, action: str, key: str, style: Style = "usual", /, **arguments: Any) -> list[Any]:
+        """Every page's rows. A page may be empty and still not be the last."""
+        marker = "Marker" if action.startswith("iam:") else "NextToken"
+        rows: list[Any] = []
+        while True:
+            page = self.call(action, style, **arguments)
+            rows += page.get(key, ())
+            if not page.get(marker):
+                return rows
+            arguments[marker] = page[marker]
+
+    def _client(self, service: str, style: Style) -> Any:
+        if client := self._clients.get((service, style)):
+            return client
+        with self._lock:
+            if (service, style) not in self._clients:
+                self._clients[service, style] = self._new_client(service, style)
+            return self._clients[service, style]
+
+    def _new_client(self, service: str, style: Style) -> Any:
+        if self._session is None:
+            self._session = botocore.session.Session(profile=self._credentials.get("profile_name"))
+            self._session.set_config_variable("region", self.region)
+        settings = {name: self._credentials[name] for name in _CLIENT_SETTINGS if name in self._credentials}
+        # A client keeps the credentials that it was made with, even when there were none.
+        if "aws_access_key_id" not in settings and self._session.get_credentials() is None:
+            raise exceptions.NoCredentialsError
+        tries, connect_s, read_s = _STYLES[style]
+        config = Config(
+            retries={"mode": "standard", "total_max_attempts": tries},
+            connect_timeout=connect_s,
+            read_timeout=read_s,
+            max_pool_connections=constants.AWS_CONNECTIONS,
+            user_agent_extra=f"muster/{constants.VERSION}",
+        )
+        region = _pricing_region(self.region) if service == "pricing" else self.region
+        return self._session.create_client(service, region_name=region, config=config, **settings)
+
+    def _refused(self, action: str, error: Any) -> CloudRefused:
+        fault = error.response.get("Error", {})
+        code, message = str(fault.get("Code") or "Unknown"), str(fault.get("Message") or "")
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
+        if error.operation_name != action.partition(":")[2]:  # botocore was assuming a role, or signing in
+            return self._no_credentials(f"{code}: {message}")
+        if code in codes.BAD_CREDENTIALS and self.on_head:
+            self._start_over()
+        return codes.sort_error(action, code, message, status, on_head=self.on_head)
+
+    def _failed(self, action: str, error: Exception) -> CloudRefused:
+        if isinstance(error, _NO_ANSWER):
+            hint = f"Check the network, and that {self.region} is an AWS region."
+            return CloudUnavailable(f"No answer from AWS to {action}: {error}", hint)
+        if isinstance(error, exceptions.ParamValidationError):
+            # The report quotes the offending values, and user data holds a private key.
+            report = "; ".join(line.partition(", value:")[0] for line in str(error).splitlines()[1:])
+            hint = "Correct the cluster file; `muster validate` checks it."
+            return Refusal(f"{action} cannot take these arguments: {report}", hint, cloud_code="InvalidRequest")
+        return self._no_credentials(str(error))
+
+    def _no_credentials(self, why: str) -> CloudRefused:
+        if self.on_head:
+            self._start_over()
+            return CloudUnavailable(f"The head has no AWS credentials yet ({why})", "`muster up` attaches its role.")
+        text = f"No usable AWS credentials or settings ({why})"
+        return Refusal(text, codes.CREDENTIALS_HINT, cloud_code="NoCredentials")
+
+    def _start_over(self) -> None:
+        with self._lock:
+            self._session = None
+            self._clients = {}
+
+    def _note_clock(self, reply: Json) -> None:
+        try:
+            date = reply["ResponseMetadata"]["HTTPHeaders"]["date"]
+            skew = parsedate_to_datetime(date).timestamp() - time.time()
+        except (KeyError, TypeError, ValueError):
+            return
+        self._skew = skew if abs(skew) > constants.AWS_CLOCK_SKEW_S else 0.0
+
+
+def _pricing_region(region: str) -> str:
+    return {"eu": "eu-central-1", "ap": "ap-south-1"}.get(region.partition("-")[0], "us-east-1")

@@ -1,0 +1,68 @@
+"""Reads launch templates, so that Muster's own arguments add to theirs and do not silently replace them."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+from muster.model import Problem
+from muster.providers.aws.codes import Refusal
+from muster.providers.aws.recipes import Wish
+from muster.providers.aws.session import Aws, Json
+from muster.schemas.config import NodeType
+
+# The rest of a template reaches EC2 through the reference to it. User data is left out, as it may hold secrets.
+_RELEVANT = (
+    "BlockDeviceMappings",
+    "IamInstanceProfile",
+    "ImageId",
+    "InstanceType",
+    "KeyName",
+    "NetworkInterfaces",
+    "Placement",
+    "SecurityGroupIds",
+    "SecurityGroups",
+    "TagSpecifications",
+)
+
+
+def read_wish(aws: Aws, node_type: NodeType) -> Wish | Problem:
+    reference = node_type.node_config.get("LaunchTemplate")
+    if not reference:
+        return Wish(node_type)
+    try:
+        version = _version(aws, reference, str(reference.get("Version", "$Default")))
+    except Refusal as refusal:
+        if not refusal.cloud_code.startswith("InvalidLaunchTemplate"):
+            raise
+        version = None
+    if version is None:
+        message = f"{aws.region} has no such launch template, or no such version of it"
+        fix = "Check its name or id, its version and the region."
+        return Wish(node_type).problem("error", "no_such_template", "node_config.LaunchTemplate", message, fix)
+    data = version.get("LaunchTemplateData", {})
+    return Wish(node_type, _relevant(data), str(version["VersionNumber"]), bool(data.get("UserData")))
+
+
+def read_user_data(aws: Aws, reference: Mapping[str, Any], number: str) -> bytes:
+    """A numbered version never changes, so neither does this."""
+    version = _version(aws, reference, number) or {}
+    return base64.b64decode(version.get("LaunchTemplateData", {}).get("UserData", ""))
+
+
+def _version(aws: Aws, reference: Mapping[str, Any], number: str) -> Json | None:
+    which = {key: reference[key] for key in ("LaunchTemplateId", "LaunchTemplateName") if key in reference}
+    found = aws.call("ec2:DescribeLaunchTemplateVersions", Versions=[number], **which)["LaunchTemplateVersions"]
+    return found[0] if found else None
+
+
+def _relevant(data: Json) -> Json:
+    kept = {key: data[key] for key in _RELEVANT if data.get(key)}
+    if metadata := {key: value for key, value in data.get("MetadataOptions", {}).items() if key != "State"}:
+        kept["MetadataOptions"] = metadata
+    if market := data.get("InstanceMarketOptions"):
+        price = market.get("SpotOptions", {}).get("MaxPrice")
+        kept["InstanceMarketOptions"] = {"MarketType": market.get("MarketType", "spot")}
+        kept["InstanceMarketOptions"] |= {"SpotOptions": {"MaxPrice": price}} if price else {}
+    return kept
