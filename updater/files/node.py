@@ -41,7 +41,8 @@ def main(job: dict[str, Any]) -> None:
 
 
 def _send(channel: Channel, tally: Tally, job: dict[str, Any]) -> None:
-    selection = Selection(*([os.fsdecode(to_bytes(text)) for text in job[key]] for key in ("exclude", "filters")))
+    exclude, filters = ([os.fsdecode(to_bytes(text)) for text in job[key]] for key in ("exclude", "filters"))
+    selection = Selection(exclude, filters)
     path = _resolve(job["source"])
     matches = [] if os.path.lexists(path) else sorted(glob.glob(_resolve(job["source"], as_pattern=True)))
     Sender(channel, tally).send([[named_source(match, selection) for match in matches or [path]]])

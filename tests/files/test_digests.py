@@ -1,0 +1,88 @@
+import os
+
+import pytest
+
+from muster.errors import UsageError
+from muster.schemas.config import ClusterConfig, Commands, FileRules, ProviderConfig, Step
+from muster.updater.files import digests
+from muster.updater.files.digests import digest_mounts, mount_targets
+from tests.files.trees import make_tree
+
+
+@pytest.fixture
+def root(tmp_path):
+    return make_tree(tmp_path, ["app/main.py", "app/lib/x.py", "app/x.pyc", "app/empty/", "needs.txt"])
+
+
+def digest(root, mounts=None, watch=None):
+    mounts = {target: str(root / name) for target, name in (mounts or {"~/app/": "app", "/etc/": "needs.txt"}).items()}
+    config = ClusterConfig(
+        "c",
+        ProviderConfig("embedded"),
+        head_commands=Commands(setup=(Step("make", watch),)),
+        files=FileRules(mounts, exclude=("*.pyc",)),
+    )
+    return digest_mounts(config, root / "cache.json")
+
+
+def test_files_are_named_by_their_remote_paths(root):
+    found = digest(root)
+    assert (sorted(found.files), found.folders) == (["/etc/needs.txt", "~/app/lib/x.py", "~/app/main.py"], ("~/app",))
+
+
+def test_mount_targets(root):
+    file, folder = str(root / "needs.txt"), str(root / "app")
+    rules = FileRules({"a/": file, "b": file, "~": file, "/c/": folder, "~/": folder})
+    assert mount_targets(rules) == ("a/needs.txt", "b", "~/needs.txt", "/c", "~")
+
+
+@pytest.mark.parametrize(
+    ("change", "file_differs", "total_differs"),
+    [
+        (lambda path: path.write_text("app/main.px"), True, True),
+        (lambda path: path.chmod(0o755), True, True),
+        (lambda path: path.chmod(0o600), False, True),
+        (lambda path: path.with_name("new").mkdir(), False, True),
+        (lambda path: path.with_name("link").symlink_to("x"), False, True),
+        (os.utime, False, False),
+        (lambda path: path.with_name("y.pyc").touch(), False, False),
+    ],
+)
+def test_what_counts_as_a_change(root, change, file_differs, total_differs):
+    before = digest(root)
+    change(root / "app/main.py")
+    after = digest(root)
+    assert (before.files["~/app/main.py"] != after.files["~/app/main.py"]) == file_differs
+    assert (before.total != after.total) == total_differs
+
+
+def test_the_total_covers_targets_but_not_where_the_source_lies(root):
+    make_tree(root, {"moved.txt": "needs.txt"})
+    assert digest(root, {"a": "needs.txt"}).total == digest(root, {"a": "moved.txt"}).total
+    assert digest(root, {"a": "needs.txt"}).total != digest(root, {"b": "needs.txt"}).total
+
+
+def test_watched_paths(root):
+    paths = tuple(str(root / name) for name in ("app", "needs.txt", "later"))
+    before = digest(root, watch=paths).watched
+    make_tree(root, {"app/lib/x.py": "edited", "later": ""})
+    after = digest(root, watch=paths).watched
+    assert [before[path] != after[path] for path in paths] == [True, False, True]
+
+
+def test_an_unchanged_tree_is_not_read_again(root, monkeypatch):
+    before = digest(root)
+    monkeypatch.delattr(digests, "_read_digest")
+    assert digest(root) == before
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"version": 99}', '{"version": 1, "files": {"a": 1}}'])
+def test_a_damaged_cache_is_ignored(root, damage):
+    before = digest(root)
+    (root / "cache.json").write_text(damage)
+    assert digest(root) == before
+
+
+def test_a_missing_source_is_named(root):
+    with pytest.raises(UsageError, match="gone"):
+        digest(root, {"a": "gone"})
