@@ -22,7 +22,6 @@ MAX_CLUSTER_NAME_CHARS = 100
 MAX_USER_TAGS = 40  # of the 50 that EC2 allows
 MAX_TAG_KEY_CHARS = 127
 MAX_TAG_VALUE_CHARS = 256
-MAX_USER_DATA_BYTES = 16 * 1024
 
 # Providers
 
@@ -100,6 +99,7 @@ SHM_MAX_BYTES = 200 * 10**9
 
 RAY_PORT = 6379
 RAY_LOAD_PERIOD_MS = 100  # how often Ray gathers pending demand; its own default is 1,000
+RAY_SHAPES_REPORTED = 1000  # kinds of waiting task that one node reports; Ray's own default is 100
 ENGINE_CALL_TIMEOUT_S = 5.0
 ENGINE_RECONNECT_MS = 500  # the longest wait between attempts to reach a restarting Ray
 ENGINE_FAILURES_SHOWN = 20  # all that `ray status` prints
@@ -114,10 +114,12 @@ GANG_JOIN_SETTLE_S = 0.5
 DRAIN_HORIZON_S = 5.0  # a backlog's rate of shrinking is measured over this long
 HELD_AFTER_S = 60.0
 UPSCALING_MIN_PENDING = 5  # upscaling_speed always allows this many nodes to be on their way
-PLANNER_WORK = 60_000  # steps for one search, each about one try of a shape on a node
+PLANNER_WORK = 32_000  # steps for one search, each about one try of a shape on a node
 PLANNER_FILL_BRANCHES = 1_500  # for the best way to fill one node
 PLANNER_MAX_ROWS = 48  # with more shapes and limits than this, packing is greedy
 PLANNER_GANG_TRIALS = 48
+MAX_SCENARIO_NODES = 100_000
+MAX_SCENARIO_NUMBER = 10**15
 PLANNER_GAP = 0.002  # the search stops this close to the lowest possible cost
 PLANNER_DOUBT = 0.04  # an unproven shortfall below this share of the empty nodes waits until they fill
 
@@ -129,7 +131,8 @@ PASS_PERIOD_S = 0.25
 LONGEST_PASS_PERIOD_S = 2.0
 IDLE_CPU_SHARE = 0.025  # passes slow down to stay within this share of a core
 SNAPSHOT_STALE_S = 10.0
-BULLETIN_PERIOD_S = 2.0
+JOB_COUNT_PERIOD_S = 2.0
+LONGEST_BULLETIN_PERIOD_S = 5.0
 SAVE_PERIOD_S = 5.0
 LISTING_PERIOD_S = 10.0
 BUSY_LISTING_PERIOD_S = 2.0  # while a node is on its way or silent
@@ -156,10 +159,16 @@ STALLED_S = 600.0  # a silent node that still answers TCP and is still in the en
 REPAIR_MEMORY_S = 600.0  # an engine that dies again this soon is not restarted again
 FAILED_UPDATE_KEEP_S = 1800.0  # a node that an update broke waits this long for a corrected file
 DRAIN_REFUSED_REST_S = 10.0
+ERRAND_RETRY_S = 2.0
+REJECTED_KEY_RETRY_S = 6.0
+FAILURE_LINES = 20
+CLOSING_PATIENCE_S = 300.0  # a head that cannot end itself through the API then powers off
 SETUP_FAILURES_IN_A_ROW = 3
 SETUP_RETRY_S = 1800.0
 ASSUMED_JOIN_S = 60.0  # until a node has been seen to join
 RECENT_FAILURES = 20
+REPEAT_EXPLANATION_S = 15.0  # a demand that was gone this long is explained again
+REPORT_BYTES = 256_000
 FULL_DISK_FRACTION = 0.9
 QUIET_CPU_FRACTION = 0.1
 LIMIT_WARNING_FRACTION = 0.8

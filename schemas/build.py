@@ -50,7 +50,7 @@ def build(document: Document) -> ClusterConfig:
         head_type=LOCAL_HEAD if local else document.get("head_node_type", ""),
         head_commands=_commands("head", document, {}),
         auth=_auth(document["auth"]),
-        engine=document["engine"],
+        engine="none" if document["engine"] == "none" else "ray",
         token_auth=document["auth_mode"] != "disabled",
         min_workers=min(document["min_workers"], room),
         max_workers=document["max_workers"],
@@ -133,7 +133,7 @@ def _node_type(name: str, given: Document, document: Document) -> NodeType:
 def _commands(role: str, document: Document, node_type: Document) -> Commands:
     setup = [*document["setup_commands"], *document[f"{role}_setup_commands"]]
     return Commands(
-        initialization=_steps(node_type.get("initialization_commands", document["initialization_commands"])),
+        initialization=_steps({**document, **node_type}["initialization_commands"]),
         setup=_steps(node_type.get("worker_setup_commands", setup)),
         start=_steps(document[f"{role}_start_ray_commands"]),
         docker=_docker(role, {**document.get("docker", {}), **node_type.get("docker", {})}),

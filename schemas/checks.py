@@ -11,7 +11,7 @@ from muster.schemas.defaults import worker_hosts
 from muster.schemas.findings import Document, Findings, KeyPath, quote
 from muster.schemas.identity import REGION, check_identity
 from muster.schemas.node_checks import check_ec2_arguments
-from muster.schemas.placeholders import check_placeholders, is_unfilled, texts
+from muster.schemas.placeholders import check_placeholders, is_unfilled, refuse, texts
 from muster.schemas.size_checks import check_node_types
 from muster.schemas.tidying import node_types
 
@@ -123,9 +123,8 @@ def _check_zones(provider: Document, findings: Findings) -> None:
     for zone in zones_of(provider):
         if not re.fullmatch(rf"{region}([a-z]|-[a-z0-9-]+)", zone):
             message = f"{quote(zone)} is not a zone of the region `{region}`"
-            findings.error(
-                path, "bad_zone", message, f"Name zones such as `{region}a`, or remove the key for any zone."
-            )
+            fix = f"Name zones such as `{region}a`, or remove the key for any zone."
+            refuse(path, zone, "bad_zone", message, fix, findings)
 
 
 def _check_cidrs(provider: Document, findings: Findings) -> None:

@@ -48,21 +48,27 @@ def with_defaults(given: Document) -> Document:
     provider = document.setdefault("provider", {})
     kind, schema = provider.get("type"), file_schema()
     if kind == "local":
-        hosts = len(worker_hosts(provider))
-        document["max_workers"] = min(document.get("max_workers", hosts), hosts)
-        document["min_workers"] = min(document.get("min_workers", document["max_workers"]), hosts)
+        _size_by_hosts(document)
     _fill(document, schema)
     for section in ("auth", "limits"):
         _fill(document.setdefault(section, {}), schema["$defs"][section])
     if kind == "aws":
         _fill(provider, schema["$defs"]["provider"])
-    if document["engine"] == "ray":
+    if document["engine"] != "none":
         for key, commands in (_EMBEDDED_COMMANDS if kind == "embedded" else _COMMANDS).items():
             document.setdefault(key, list(commands))
     _fill_collections(document, schema)
     if kind != "local":
         _fill_node_types(document)
     return document
+
+
+def _size_by_hosts(document: Document) -> None:
+    hosts = len(worker_hosts(document["provider"]))
+    most: int = document.get("max_workers", hosts)
+    least: int = document.get("min_workers", most)
+    document.update(min_workers=min(least, hosts), max_workers=min(most, hosts))
+    document.pop("available_node_types", None)
 
 
 def _fill(section: Document, schema: Schema) -> None:

@@ -16,7 +16,7 @@ Document = dict[str, Any]
 Severity = Literal["error", "warning"]
 
 LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")  # as YAML counts lines
-_CREDENTIAL = re.compile(r"(aws_credentials|secret\w*|session_?token|access_?key\w*)\W.*", re.IGNORECASE)
+_CREDENTIAL = re.compile(r"(aws_(?:credentials?|secret|session_token|access_key)\w{0,40})\W.*", re.IGNORECASE)
 _QUOTED_CHARS = 60
 
 
@@ -96,10 +96,10 @@ class Findings:
     def _source_line(self, place: Place) -> str:
         if not place.line or place.line > len(self.lines) or "aws_credentials" in place.path:
             return ""
-        line = self.lines[place.line - 1]
-        if any("aws_credentials" in other for other in self.lines[max(0, place.line - 8) : place.line]):
-            return _CREDENTIAL.sub(r"\1: (hidden)", line) if place.path else ""
-        return line
+        nearby = self.lines[max(0, place.line - 8) : place.line]
+        if not place.path and any("aws_credentials" in line for line in nearby):
+            return ""  # a syntax error: nothing tells which part of the line is the secret
+        return _CREDENTIAL.sub(r"\1 (hidden)", self.lines[place.line - 1])
 
 
 def spell(path: KeyPath) -> str:

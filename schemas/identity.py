@@ -6,7 +6,7 @@ import re
 
 from muster.constants import MAX_CLUSTER_NAME_CHARS
 from muster.schemas.findings import Document, Findings, quote
-from muster.schemas.placeholders import is_unfilled, without_unfilled
+from muster.schemas.placeholders import refuse, without_unfilled
 
 REGION = re.compile(r"[a-z]{2,4}(-[a-z]+){1,2}-\d{1,2}", re.ASCII)
 
@@ -29,8 +29,8 @@ def _check_name(name: str, findings: Findings) -> None:
     elif not _NAME.fullmatch(bare):
         message = f"{quote(name)} cannot be a cluster's name, which goes into tags, filters, IAM names and paths"
         fix = "Use ASCII letters, digits and `_ . - + = @`, and start with a letter or a digit."
-        # Ray takes a name of several words, so such a file is valid, and `-n` launches it.
-        words = re.fullmatch(r"\w[\w .+=@-]*", bare)
+        # Ray takes a name with spaces or accents, so such a file is valid, and `-n` launches it.
+        words = bare.strip() and _NAME.fullmatch(re.sub(r"[ \xa0-\U0010ffff]", "x", bare))
         (findings.blocks_launch if words else findings.error)(path, "bad_name", message, fix)
 
 
@@ -38,10 +38,12 @@ def _check_region(region: str, findings: Findings) -> None:
     path = ("provider", "region")
     if not region:
         findings.error(path, "missing_key", "`provider.region` is missing", "Add it, as in `region: us-west-2`.")
-    elif REGION.fullmatch(region) or is_unfilled(region):
+    elif REGION.fullmatch(region):
         return
     elif (start := REGION.match(region)) and re.fullmatch(r"[a-z]|-[a-z0-9-]+", region[start.end() :]):
         fix = f"Write `region: {start[0]}` and `availability_zone: {region}`."
         findings.error(path, "zone_as_region", f"{quote(region)} is an availability zone, not a region", fix)
     else:
-        findings.error(path, "bad_value", f"{quote(region)} is not an AWS region", "Write it like `us-west-2`.")
+        refuse(
+            path, region, "bad_value", f"{quote(region)} is not an AWS region", "Write it like `us-west-2`.", findings
+        )

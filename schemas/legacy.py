@@ -64,7 +64,7 @@ def _drop_empty_docker(document: Document, findings: Findings) -> None:
 
 
 def _convert_node_blocks(document: Document, findings: Findings) -> None:
-    blocks = {key: document.pop(key) for key in ("head_node", "worker_nodes") if key in document}
+    blocks: Document = {key: document.pop(key) for key in ("head_node", "worker_nodes") if key in document}
     on_aws = document.get("provider", {}).get("type") == "aws"
     for key, block in blocks.items():
         meaning = "it is read as `node_config`" if block else "it is empty, and has no effect"

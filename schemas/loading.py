@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from muster.errors import ConfigError
@@ -39,7 +39,7 @@ class Checked:
     problems: tuple[Problem, ...]
     config: ClusterConfig | None  # None when any problem is an error
     document: Mapping[str, Any] | None  # defaults filled and legacy forms converted, in today's key names
-    upgraded: Mapping[str, Any] | None = None  # the same without the defaults
+    upgraded: Mapping[str, Any] | None = None  # the same without the defaults; neither holds aws_credentials
 
 
 def check(path: str | os.PathLike[str], overrides: Overrides, *, launching: bool = False) -> Checked:
@@ -82,7 +82,10 @@ def load_existing(path: str | os.PathLike[str], overrides: Overrides) -> Cluster
     document = _complete(given, findings)
     if not _is_identified(document, findings, broken=broken):
         raise ConfigError(os.fspath(path), _errors(findings))
-    return build(document)
+    config = build(document)
+    if (broken or findings.failed("available_node_types")) and config.provider.type != "local":
+        return replace(config, node_types={}, head_type="")  # the default types are not this cluster's
+    return config
 
 
 def _read(path: str | os.PathLike[str], findings: Findings) -> str:
@@ -94,7 +97,7 @@ def _read(path: str | os.PathLike[str], findings: Findings) -> str:
 def _may_be_aws(tree: Node) -> bool:
     provider = tree.value.get("provider") if isinstance(tree.value, dict) else None
     kind = provider.value.get("type") if provider and isinstance(provider.value, dict) else None
-    return kind is not None and kind.value not in ("local", "embedded", "gcp", "azure")
+    return kind is not None and (kind.value == "aws" or "${" in kind.value)
 
 
 def _shape(tree: Node, schema: Schema, overrides: Overrides, findings: Findings) -> Document:

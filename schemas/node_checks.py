@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from muster.constants import MAX_TAG_KEY_CHARS, MAX_TAG_VALUE_CHARS, MAX_USER_DATA_BYTES, MAX_USER_TAGS
+from muster.constants import AWS_MAX_USER_DATA, MAX_TAG_KEY_CHARS, MAX_TAG_VALUE_CHARS, MAX_USER_TAGS
 from muster.schemas.build import zones_of
 from muster.schemas.findings import Document, Findings, KeyPath, quote
-from muster.schemas.placeholders import is_unfilled
+from muster.schemas.placeholders import is_unfilled, refuse
 from muster.schemas.tidying import is_spot, node_types
 
 _INSTANCE_TYPE = re.compile(r"[a-z][a-z0-9-]*\.[a-z0-9-]+")
@@ -24,8 +24,8 @@ def check_ec2_arguments(document: Document, findings: Findings) -> None:
         _check_tags(inside, config, findings)
         _check_volumes(inside, config, findings)
         _check_network(inside, config, zones_of(document["provider"]), findings)
-        if len(config.get("UserData", "").encode()) > MAX_USER_DATA_BYTES:
-            message = f"`UserData` is over EC2's limit of {MAX_USER_DATA_BYTES // 1024} KB"
+        if len(config.get("UserData", "").encode()) > AWS_MAX_USER_DATA:
+            message = f"`UserData` is over EC2's limit of {AWS_MAX_USER_DATA // 1024} KB"
             findings.error((*inside, "UserData"), "bad_value", message, "Move the script into `setup_commands`.")
     for index, rule in enumerate(document["provider"].get("security_group", {}).get("IpPermissions", ())):
         path = ("provider", "security_group", "IpPermissions", index, "IpProtocol")
@@ -44,8 +44,9 @@ def _check_instance_types(path: KeyPath, node_type: Document, findings: Findings
         fix = "Add `InstanceType` to its `node_config`, such as `m5.large`."
         findings.error(own, "missing_key", f"the node type {quote(path[-1])} has no `InstanceType`", fix)
     for where, name in named.items():
-        if not _INSTANCE_TYPE.fullmatch(name) and not is_unfilled(name) and not findings.failed(*where):
-            findings.error(where, "bad_value", f"{quote(name)} is not an instance type", "Write it like `m5.large`.")
+        if not _INSTANCE_TYPE.fullmatch(name) and not findings.failed(*where):
+            message = f"{quote(name)} is not an instance type"
+            refuse(where, name, "bad_value", message, "Write it like `m5.large`.", findings)
 
 
 def _check_market(path: KeyPath, node_type: Document, findings: Findings) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 from muster.schemas.findings import Document, Findings, KeyPath, quote
 from muster.schemas.scalars import VARIABLE
 
-_UNFILLED = re.compile(r"\$\{[^{}]{1,80}\}|<+[\w ./:-]{1,80}>+|\{\{[^{}]{1,80}\}\}|^\$[A-Z_]+$|^(YOUR|MY)_[A-Z_]+$")
+_UNFILLED = re.compile(r"\$\{[^{}]{1,80}\}|<{1,2}[^<>\n]{1,80}>{1,2}|\{\{[^{}]{1,80}\}\}|^\$[A-Z_]+$")
 _SUSPECT = re.compile(
-    r"(?i:\b(replace|change)[-_ ]?me\b|(^|[/_-])your[-_]|^(ami|subnet|sg|vpc|lt)-(x{3,}|\.{3})|^/path/to/)|^(TODO|FIXME)$"
+    r"(?<![a-z])(replace|change)[-_ ]?me(?![a-z])|(^|[/_-])your[-_]|^/path/to/|^(todo|fixme)$"
+    r"|^(ami|subnet|sg|vpc|lt)-(x{3,}|\.{3})",
+    re.IGNORECASE,
 )
 _SHELL_TEXT = ("_commands", "run_options", "ssh_proxy_command", "UserData", "aws_credentials")
 _FREE_TEXT = {"TagSpecifications", "labels", "Description", "rsync_exclude", "rsync_filter"}
@@ -23,6 +25,14 @@ def is_unfilled(text: str) -> bool:
 
 def without_unfilled(text: str) -> str:
     return _UNFILLED.sub("x", text)
+
+
+def refuse(path: KeyPath, text: str, code: str, message: str, fix: str, findings: Findings) -> None:
+    """Report a malformed value. A template that only waits to be filled in is still a valid file."""
+    if is_unfilled(text):
+        return  # reported as a placeholder
+    stands_in = _SUSPECT.search(text) or re.fullmatch(r"[A-Z_]+", text)
+    (findings.blocks_launch if stands_in else findings.error)(path, code, message, fix)
 
 
 def texts(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:

@@ -5,13 +5,15 @@ Later stages can therefore trust every type, and still find the rest of a file's
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from muster.constants import MAX_CONFIG_PROBLEMS
 from muster.schemas import scalars
 from muster.schemas.findings import Document, Findings, KeyPath, Place, closest, quote, spell
 from muster.schemas.schema import Schema, resolve, types_of
-from muster.schemas.source import UNDECODABLE, Node
+from muster.schemas.source import Node
 from muster.schemas.spelling import explain_unknown_key
 
 _WORDS = {
@@ -22,6 +24,7 @@ _WORDS = {
     "array": "a list",
     "object": "a mapping",
 }
+_UNDECODED = re.compile("[\ufffd\ud800-\udfff]")  # from a file, and from the command line
 _EC2_ARGUMENTS = {"node_config", "head_node", "worker_nodes", "IpPermissions"}
 _DEFAULT_WHEN_NULL = {"head_start_ray_commands", "worker_start_ray_commands", "ssh_cidrs"}
 
@@ -31,6 +34,7 @@ class Shaper:
         self._root = root
         self._variables = variables
         self._findings = findings
+        self._unknown_keys = 0  # guessing at each is slow, and only so many are shown
 
     def document(self, tree: Node) -> Document:
         document: Document = self._value(tree, self._root, Place())
@@ -64,11 +68,8 @@ class Shaper:
             return []
         return None
 
-    def _fill(self, text: str) -> str:
-        return scalars.fill(text, self._variables)
-
     def _is_text(self, text: str, place: Place) -> bool:
-        if UNDECODABLE in text or any("\ud800" <= char <= "\udfff" for char in ("" if text.isascii() else text)):
+        if _UNDECODED.search(text):
             self._findings.error(place, "encoding", "this value is not valid UTF-8", "Save the file as UTF-8.")
         elif "\0" in text:
             self._findings.error(place, "bad_value", "this value holds a NUL character", "Put it in single quotes.")
@@ -77,7 +78,7 @@ class Shaper:
         return False
 
     def _scalar(self, written: str, plain: bool, schema: Schema, place: Place) -> Any:
-        text, kinds = self._fill(written), types_of(schema)
+        text, kinds = scalars.fill(written, self._variables), types_of(schema)
         if not self._is_text(text, place):
             return None
         if not kinds:
@@ -145,13 +146,15 @@ class Shaper:
     def _pairs(self, nodes: dict[str, Node], schema: Schema, parent: Place) -> Document:
         pairs = {}
         for written, node in nodes.items():
-            key = self._fill(written)
+            key = scalars.fill(written, self._variables)
             place = self._findings.places[(*parent.path, key)] = Place((*parent.path, key), node.line, node.column)
             if not self._is_text(key, place):
                 continue
             inner = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
             if inner is False or (inner is None and "properties" in schema):
-                explain_unknown_key(place, schema, self._root, self._findings)
+                self._unknown_keys += 1
+                if self._unknown_keys <= MAX_CONFIG_PROBLEMS or (inner is False and not self._findings.has_errors):
+                    explain_unknown_key(place, nodes, schema, self._root, self._findings)
             elif (value := self._value(node, inner if isinstance(inner, dict) else {}, place)) is not None:
                 pairs[key] = value
         return pairs

@@ -19,8 +19,7 @@ def check_node_types(given: Document, document: Document, findings: Findings) ->
             if given.get(key):
                 message = f"the `local` provider takes no `{key}`: its machines are as they are"
                 findings.error((key,), "unsupported", message, "Remove it. `ray start` takes `--resources`.")
-        for _, node_type in node_types(document):
-            node_type.setdefault("max_workers", 0)
+                break
         _check_floor(given, document, findings)
         return
     if findings.failed("available_node_types"):

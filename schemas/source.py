@@ -13,8 +13,6 @@ import yaml
 from muster.constants import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_EXPANDED_CHARS, MAX_CONFIG_VALUES
 from muster.schemas.findings import LINE_BREAK, Findings, KeyPath, Place, quote
 
-UNDECODABLE = "\ufffd"
-
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -24,6 +22,13 @@ _MARKS = (
 )
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
+_TOO_DEEP = (f"values are nested deeper than the limit of {MAX_CONFIG_DEPTH} levels", "Check the brackets.")
+_PASTED = (
+    (r" *\t", "it is indented with a tab", "Indent with spaces."),
+    (r"```", "it is a Markdown code fence", "Remove the lines that start with three backticks."),
+    (r"<{7}|={7}|>{7}", "it is a merge conflict's marker", "Resolve the conflict."),
+)
+_ODD_SPACE = re.compile(r" *(-|[\w.-]+:)?[\xa0\u2007\u202f\u3000]")
 _QUOTE_IT = "Put the whole value in single quotes, or write it as a `|` block."
 
 
@@ -110,18 +115,23 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> Unreadable:
     unfinished = error.context_mark and any(words in (error.context or "") for words in ("quoted", "simple key"))
     mark = error.context_mark if unfinished else error.problem_mark
     number, column = (min(mark.line, len(lines) - 1), mark.column) if mark else (0, 0)
-    message = f"not YAML, at line {number + 1}: {error.problem} {error.context or ''}".strip()
+    if "nesting depth" in (error.problem or ""):  # libyaml's own limit, met while it looks ahead
+        return Unreadable("too_deep", *_TOO_DEEP, number + 1, column + 1)
+    start = f"not YAML, at line {number + 1}"
+    for pattern, cause, fix in _PASTED:
+        if re.match(pattern, lines[number]):
+            return Unreadable("not_yaml", f"{start}: {cause}", fix, number + 1, column + 1)
+    for index in range(max(0, number - 5), number + 1):
+        if found := _ODD_SPACE.match(lines[index]):
+            message = f"not YAML, at line {index + 1}: it has a no-break space, as text copied from a web page does"
+            return Unreadable("not_yaml", message, "Retype the spaces.", index + 1, found.end())
+    message = f"{start}: {error.problem} {error.context or ''}".strip()
     if error.context_mark and error.context_mark.line < number:
         message += f" that starts at line {error.context_mark.line + 1}"
     return Unreadable("not_yaml", message, _syntax_fix(lines[number], error.context or ""), number + 1, column + 1)
 
 
 def _syntax_fix(line: str, context: str) -> str:
-    indentation = line[: len(line) - len(line.lstrip())]
-    if "\t" in indentation:
-        return "Indent with spaces: YAML does not allow tabs."
-    if indentation.strip(" "):
-        return "The indentation holds a no-break space, as text copied from a web page does. Retype it."
     if "quoted" in context:
         return "Close the quote. Inside double quotes a backslash starts an escape; single quotes keep it."
     if "flow" in context:
@@ -187,8 +197,7 @@ class _Composer:
         self._values += values
         self._chars += chars
         if depth > MAX_CONFIG_DEPTH:
-            message = f"values are nested deeper than the limit of {MAX_CONFIG_DEPTH} levels"
-            raise _refusal(here, "too_deep", message, "Check the brackets and the indentation.")
+            raise _refusal(here, "too_deep", *_TOO_DEEP)
         if self._values > MAX_CONFIG_VALUES or self._chars > MAX_CONFIG_EXPANDED_CHARS:
             limit = f"{MAX_CONFIG_VALUES:,} values or {MAX_CONFIG_EXPANDED_CHARS // 2**20} MiB"
             message = f"with its aliases expanded, the file is over the limit of {limit}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from muster.schemas.findings import Findings, Place, closest, quote
 from muster.schemas.schema import Schema
 
@@ -20,7 +22,9 @@ _OTHER_NAMES = {
 }
 
 
-def explain_unknown_key(place: Place, schema: Schema, root: Schema, findings: Findings) -> None:
+def explain_unknown_key(
+    place: Place, siblings: Container[str], schema: Schema, root: Schema, findings: Findings
+) -> None:
     """An error where the schema is closed. Ray lets any key pass in the other sections, so there it is a warning."""
     key, known = str(place.path[-1]), schema["properties"]
     closed = schema.get("additionalProperties") is False
@@ -41,15 +45,14 @@ def explain_unknown_key(place: Place, schema: Schema, root: Schema, findings: Fi
         fix = "Remove it: `node_config` takes the arguments of EC2's RunInstances, and `SubnetIds`."
     else:
         fix = "Remove it, or check its indentation. `muster schema` lists every key."
-    if closed and near and not home:
+    if closed and near and near not in siblings and not home:
         findings.spoil((*place.path[:-1], near))
     (findings.error if closed else findings.warn)(place, "unknown_key", message, fix)
 
 
 def _home(key: str, schema: Schema, root: Schema) -> str | None:
-    if schema is not root and key in root["properties"] and key not in root["$defs"]["node_type"]["properties"]:
-        return "at the top level"
     homes = [words for name, words in _SECTIONS.items() if key in root["$defs"][name]["properties"]]
-    if schema is root["$defs"]["provider"] and key in root["properties"]:
+    in_node_config = "InstanceType" in schema["properties"]
+    if schema is not root and key in root["properties"] and not (in_node_config and homes):
         return "at the top level"
     return homes[0] if homes else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from muster.schemas.defaults import infer_head_type
+from muster.schemas.defaults import DEFAULT_HEAD_TYPE, infer_head_type
 from muster.schemas.findings import Document, Findings, KeyPath, quote
 
 _IGNORED = {
@@ -33,16 +33,20 @@ def is_spot(node_type: Document) -> bool:
 
 def tidy(document: Document, findings: Findings) -> None:
     provider = document.get("provider", {})
-    for section, path, ignored in ((document, (), _IGNORED), (provider, ("provider",), _IGNORED_IN_PROVIDER)):
-        for key in [key for key in section if key in ignored]:
-            del section[key]
-            findings.no_effect((*path, key), *ignored[key])
+    _drop_ignored(document, (), _IGNORED, findings)
+    _drop_ignored(provider, ("provider",), _IGNORED_IN_PROVIDER, findings)
     if provider.get("type") in ("aws", "local", "embedded"):
         _drop_other_providers_keys(document, provider["type"], findings)
     for path, node_type in node_types(document):
         if "node_config" in node_type:
             _tidy_node_config(node_type, (*path, "node_config"), findings)
     _name_head_type(document, findings)
+
+
+def _drop_ignored(section: Document, path: KeyPath, ignored: dict[str, tuple[str, str]], findings: Findings) -> None:
+    for key in [key for key in section if key in ignored]:
+        del section[key]
+        findings.no_effect((*path, key), *ignored[key])
 
 
 def _drop_other_providers_keys(document: Document, kind: str, findings: Findings) -> None:
@@ -55,6 +59,8 @@ def _drop_other_providers_keys(document: Document, kind: str, findings: Findings
             drop(document["provider"], ("provider",), key)
     if kind != "aws":
         drop(document, (), "use_baked_image")
+        if kind == "embedded":
+            drop(document, (), "auth")
         for path, node_type in node_types(document):
             for key in _AWS_ONLY_IN_TYPE:
                 drop(node_type, path, key)
@@ -64,7 +70,7 @@ def _name_head_type(document: Document, findings: Findings) -> None:
     types = document.get("available_node_types")
     if types and "head_node_type" not in document and (head := infer_head_type(types)):
         document["head_node_type"] = head
-        if len(types) > 1 and head != "ray.head.default" and not findings.failed("head_node_type"):
+        if len(types) > 1 and head != DEFAULT_HEAD_TYPE and not findings.failed("head_node_type"):
             message = f"`head_node_type` is missing, so {quote(head)} is taken for the head, by its name"
             findings.warn(("available_node_types", head), "head_inferred", message, "Add `head_node_type`.")
 

@@ -1,0 +1,87 @@
+"""`validate`, `init` and `schema`, which need no network."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from muster.cli import options, output
+from muster.cli.options import ClusterFile
+from muster.cli.views.problems import show_problems, tally
+from muster.errors import ConfigError, UsageError
+
+if TYPE_CHECKING:
+    from muster.schemas.loading import Checked
+
+FALLBACK_REGION = "us-west-2"
+
+
+@click.command("validate", epilog="\b\nExample:\n  muster validate cluster.yaml --strict --var WORKERS=4")
+@options.cluster_file
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--upgrade", is_flag=True, help="Print the file in today's form, without its comments.")
+@options.json_option
+@options.logging_options
+def validate(file: ClusterFile, strict: bool, upgrade: bool, as_json: bool) -> None:
+    """Check a cluster file and show all its problems. Needs no network."""
+    from muster.schemas.loading import check
+
+    checked = check(file.path, file.overrides)
+    valid = checked.config is not None and not (strict and checked.problems)
+    failure = None if valid else ConfigError(checked.file, checked.problems)
+    if as_json:
+        outcome = {"valid": valid, "problems": checked.problems, "config": checked.document}
+        output.conclude({**outcome, **({"upgraded": checked.upgraded} if upgrade else {})}, failure)
+        return
+    if checked.config is None:
+        raise ConfigError(checked.file, checked.problems)
+    show_problems(checked.file, checked.problems)
+    if upgrade:
+        _print_upgraded(checked)
+    if not valid:
+        raise UsageError(f"{checked.file} has {tally(checked.problems)}, and --strict allows none.")
+    if not upgrade:
+        output.result(f"{checked.file} is valid" + (f", with {tally(checked.problems)}." if checked.problems else "."))
+
+
+def _print_upgraded(checked: Checked) -> None:
+    from muster.schemas.writing import to_yaml
+
+    assert checked.config is not None and checked.upgraded is not None
+    # Bytes, so that a console's code page cannot change a command.
+    click.echo(to_yaml(checked.upgraded).encode(), nl=False)
+    if checked.config.provider.aws_credentials:
+        output.warn("`provider.aws_credentials` is left out, since it is secret. Copy it over yourself.")
+
+
+@click.command("init", epilog="\b\nExample:\n  muster init training.yaml -n training --region eu-west-1")
+@click.argument("config", type=click.Path(readable=False), default="cluster.yaml")
+@click.option("-n", "--cluster-name", metavar="NAME", default="my-cluster", show_default=True, help="Its name.")
+@click.option("--region", metavar="REGION", help=f"Default: $AWS_REGION, $AWS_DEFAULT_REGION or {FALLBACK_REGION}.")
+@options.logging_options
+def init(config: str, cluster_name: str, region: str | None) -> None:
+    """Write a cluster file to start from (default: cluster.yaml). Never overwrites."""
+    from muster.schemas.writing import starter
+
+    region = region or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or FALLBACK_REGION
+    text = starter(cluster_name, region)
+    try:
+        with open(config, "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise UsageError(f"{config} already exists.", "Name another file, as in `muster init other.yaml`.") from None
+    output.result(f"Wrote {config}.")
+    written = ClusterFile(config, None, {})
+    output.say(f"See what it costs with `{written.command('plan')}`, and launch it with `{written.command('up')}`.")
+
+
+@click.command("schema", epilog="\b\nExample:\n  muster schema > muster.schema.json")
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)
+@options.logging_options
+def schema() -> None:
+    """Print the JSON Schema of cluster files, for an editor's completion."""
+    from muster.schemas.schema import schema_text
+
+    click.echo(schema_text(), nl=False)

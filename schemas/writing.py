@@ -1,0 +1,79 @@
+"""Writes cluster files: a converted one, and the one that `init` starts people with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from muster.errors import UsageError
+from muster.schemas.findings import Findings
+from muster.schemas.identity import check_identity
+from muster.schemas.placeholders import check_placeholders
+
+_STARTER = """\
+# Launch with `muster up`, end with `muster down`. `muster schema` describes every key.
+cluster_name: {name}
+
+provider:
+  type: aws
+  region: {region}
+  cache_stopped_nodes: false  # `down` terminates, so no disk is left to bill
+
+max_workers: 4  # in the whole cluster; the head does not count
+idle_timeout_minutes: 5
+
+head_node_type: head
+available_node_types:
+  head:
+    node_config:  # any argument of EC2's RunInstances; the default image is a current Ubuntu
+      InstanceType: m5.large
+  worker:
+    min_workers: 0  # more are bought when tasks wait
+    node_config:
+      InstanceType: m5.large
+      # InstanceMarketOptions: {{MarketType: spot}}
+
+# file_mounts:  # remote: local
+#   ~/app: ./app
+
+# Ray is installed for you, unless you give `setup_commands`. These run after that.
+# head_setup_commands: [pip install pandas]
+# worker_setup_commands: [pip install pandas]
+
+# limits:  # the cluster ends by itself
+#   max_hours: 8
+"""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    printable = text.replace("\n", "").isprintable()
+    style = '"' if not printable else "|" if "\n" in text else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def to_yaml(document: Mapping[str, Any]) -> str:
+    """Long commands stay on one line, and scripts become `|` blocks."""
+    return yaml.dump(dict(document), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+
+
+def starter(name: str, region: str) -> str:
+    """Raises UsageError for a name or region that would not launch."""
+    findings = Findings(launching=True)
+    check_identity({"cluster_name": name, "provider": {"type": "aws", "region": region}}, findings)
+    check_placeholders({"cluster_name": name, "region": region}, findings)
+    if errors := [problem for problem in findings.problems if problem.severity == "error"]:
+        raise UsageError(f"{errors[0].message}.", errors[0].fix)
+    return _STARTER.format(name=to_yaml({"name": name}).removeprefix("name: ").strip(), region=region)
