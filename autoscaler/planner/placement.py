@@ -97,7 +97,7 @@ class _Placer:
 
     def run(self, work: Work) -> Placement:
         result, left = Placement(), list(self._counts)
-        busy, empty, pending = [], [], []
+        busy, empty, pending = (list[tuple[Host, Room]]() for _ in range(3))
         for host, room in zip(self._hosts, self._rooms, strict=True):
             (pending if host.pending else empty if self._is_empty(host) else busy).append((host, room))
         self._fill(busy, left, result.used)
@@ -180,4 +180,5 @@ class _Placer:
         result.purchase = +Counter({kind.name: count for kind, count in zip(self._kinds, taken, strict=False)})
         if not result.purchase:
             result.owned = result.served
-        result.used.update(host.id for group in stock for host in group.hosts)
+        for group, count in zip(stock, taken[len(self._kinds) :], strict=True):
+            result.used.update(host.id for host in group.hosts[:count])

@@ -36,7 +36,11 @@ def plan(policy: Policy, nodes: Sequence[Node], needs: Needs, buy_for: Needs | N
     if all_settled := [(w.parts, w.count, w.gangs) for w in settled] == [(w.parts, w.count, w.gangs) for w in wants]:
         settled = wants
     bought = serve(fleet, settled, fleet.allowance())
-    throttled = _launch_for_demand(fleet, settled, bought)
+    if bought.purchase.total() > _pace(fleet) and (gangs := [want for want in settled if want.gangs]):
+        # Part of a placement group is of no use, so upscaling_speed does not hold its nodes back.
+        _launch(fleet, gangs, serve(fleet, gangs, fleet.allowance()), fleet.slots)
+        bought = serve(fleet, settled, fleet.allowance())
+    throttled = _launch(fleet, settled, bought, _pace(fleet))
     seen = bought if all_settled else serve(fleet, wants, fleet.allowance())
     needed = dict.fromkeys(seen.used | bought.used, "waiting work fits on it")
 
@@ -85,12 +89,12 @@ def _pace(fleet: Fleet) -> int:
     return max(0, max(UPSCALING_MIN_PENDING, ceil(round(allowed, 6))) - pending)
 
 
-def _launch_for_demand(fleet: Fleet, wants: Sequence[Want], placement: Placement) -> bool:
-    """Returns whether upscaling_speed held some launches back."""
+def _launch(fleet: Fleet, wants: Sequence[Want], placement: Placement, pace: int) -> bool:
+    """Returns whether `pace` held some launches back."""
     purchase = placement.purchase
     if not purchase:
         return False
-    pace, total = _pace(fleet), purchase.total()
+    total = purchase.total()
     counts = purchase
     if pace < total:
         counts = Counter({name: count * pace // total for name, count in purchase.items()})

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from muster.autoscaler.planner.model import Kind
 
+_TIE = 0.02  # costs this close are a tie
 _GIB_PER_CPU = 8  # at EC2's prices, about this much memory costs as much as a CPU
 
 
@@ -14,7 +15,7 @@ def accelerators(kind: Kind) -> float:
 
 
 def costs(kinds: Sequence[Kind]) -> dict[str, float]:
-    """Priority comes first, then price, then size, then the file's order. Prices count only when all are known."""
+    """By price, or by size unless all prices are known. Priority, then size, then the file's order break ties."""
     if not kinds:
         return {}
     sizes = _sizes(kinds)
@@ -23,11 +24,22 @@ def costs(kinds: Sequence[Kind]) -> dict[str, float]:
     if len(prices) == len(kinds) and max(prices) > 0:
         base = [max(price / max(prices), 1e-4) * (1 + 1e-4 * size) for price, size in zip(prices, sizes, strict=True)]
     tiers = sorted({kind.priority for kind in kinds}, reverse=True)
-    step = min(100 / min(base), 1e6 ** (1 / max(1, len(tiers) - 1)))
-    return {
-        kind.name: cost * step ** tiers.index(kind.priority) * (1 + 1e-6 * position)
-        for position, (kind, cost) in enumerate(zip(kinds, base, strict=True))
-    }
+    result: dict[str, float] = {}
+    for position, kind in sorted(enumerate(kinds), key=lambda entry: -entry[1].priority):
+        handicap = 1 + _TIE * tiers.index(kind.priority) / max(1, len(tiers) - 1)
+        twins = [result[other.name] for other in kinds if _outranks(other, kind)]
+        result[kind.name] = max([base[position], *twins]) * handicap * (1 + 1e-6 * position)
+    return result
+
+
+def _outranks(kind: Kind, other: Kind) -> bool:
+    """To Ray, which knows no prices, types with the same resources are a tie that priority breaks."""
+    return kind.priority > other.priority and _counted(kind) == _counted(other)
+
+
+def _counted(kind: Kind) -> dict[str, float]:
+    incidental = ("memory", "object_store_memory", "accelerator_type:")
+    return {name: amount for name, amount in kind.resources.items() if amount and not name.startswith(incidental)}
 
 
 def _sizes(kinds: Sequence[Kind]) -> list[float]:
@@ -42,5 +54,6 @@ def _sizes(kinds: Sequence[Kind]) -> list[float]:
 def floor_order(kinds: Sequence[Kind]) -> list[Kind]:
     """The types that fill the cluster's own minimum, where no demand says what is needed."""
     if all(kind.price_per_hour is not None for kind in kinds):
-        return sorted(kinds, key=lambda kind: (-kind.priority, kind.price_per_hour))
-    return sorted(kinds, key=lambda kind: (-kind.priority, accelerators(kind) > 0))
+        cost = costs(kinds)
+        return sorted(kinds, key=lambda kind: cost[kind.name])
+    return sorted(kinds, key=lambda kind: (accelerators(kind) > 0, -kind.priority))

@@ -1,0 +1,35 @@
+"""Short ways to state a planner's question, and to apply its answer."""
+
+from collections import Counter
+from dataclasses import replace
+
+from muster.autoscaler.planner.model import Node
+from muster.autoscaler.snapshot import Demand, Shape
+
+
+def demand(count, **resources):
+    return Demand(Shape(resources), count)
+
+
+def node(kind, name, used=None, **fields):
+    available = {key: round(amount - (used or {}).get(key, 0), 4) for key, amount in kind.resources.items()}
+    return Node(name, kind.name, kind.resources, available, **{"labels": kind.labels, **fields})
+
+
+def launched(plan):
+    counts = Counter()
+    for launch in plan.launches:
+        counts[launch.kind] += launch.count
+    return dict(counts)
+
+
+def applied(policy, nodes, plan, *, joined=False):
+    """The nodes on the next pass: removals are leaving, and launches are pending or have just joined."""
+    kinds = {kind.name: kind for kind in policy.kinds}
+    gone = {removal.id for removal in plan.removals}
+    fields = {"idle_s": 0.1} if joined else {"pending": True}
+    return [replace(old, leaving=old.leaving or old.id in gone) for old in nodes] + [
+        node(kinds[name], f"new-{len(nodes)}-{name}-{index}", **fields)
+        for name, count in launched(plan).items()
+        for index in range(count)
+    ]

@@ -1,0 +1,107 @@
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from muster.autoscaler.planner import plan
+from muster.autoscaler.planner.model import Blocked, Kind, Policy
+from muster.autoscaler.snapshot import Demand, Gang, LabelRule, Needs, Shape
+from muster.model import WaitReason
+from tests.planner.builders import applied, demand, launched, node
+
+CASES = yaml.safe_load(Path(__file__).with_name("cases.yaml").read_text())
+KINDS = {
+    "small": Kind("small", {"CPU": 4}, max_workers=50, price_per_hour=0.2),
+    "large": Kind("large", {"CPU": 16}, max_workers=50, price_per_hour=0.7),
+    "gpu": Kind("gpu", {"CPU": 8, "GPU": 1}, max_workers=50, price_per_hour=1.0),
+}
+SOLD_OUT = Blocked(WaitReason.NO_CAPACITY, "Sold out.")
+
+
+def to_demand(count, resources, selectors=()):
+    rules = tuple((LabelRule(key, (value,), *negated),) for key, value, *negated in selectors)
+    return Demand(Shape(resources, rules), count)
+
+
+def question(case):
+    kinds = {
+        name: replace(KINDS[name], **{**changes, "blocked": SOLD_OUT if changes.get("blocked") else None})
+        for name, changes in case.get("kinds", {name: {} for name in KINDS}).items()
+    }
+    nodes = []
+    for entry in case.get("nodes", []):
+        fields = {**entry, "gangs": frozenset(entry.get("gangs", ()))}
+        kind = (KINDS | kinds)[fields.pop("kind")]
+        for _ in range(fields.pop("count", 1)):
+            nodes.append(node(kind, f"n{len(nodes)}", **fields))
+    gangs = tuple(
+        Gang(f"g{index}", strategy, (Shape(bundle),) * count)
+        for index, (strategy, count, bundle) in enumerate(case.get("gangs", []))
+    )
+    demands, requested = (tuple(to_demand(*entry) for entry in case.get(key, [])) for key in ("demands", "requested"))
+    policy = Policy(tuple(kinds.values()), **{"max_workers": 100, **case.get("policy", {})})
+    return policy, nodes, Needs(demands, gangs, requested)
+
+
+def waits(answer):
+    counts = Counter()
+    for row in answer.waiting:
+        counts[row.reason_code.value] += row.count
+    return counts
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_case(case):
+    policy, nodes, needs = question(case)
+    answer = plan(policy, nodes, needs)
+    assert launched(answer) == case.get("launch", {})
+    assert Counter(removal.kind for removal in answer.removals) == case.get("remove", {})
+    assert waits(answer) == case.get("waits", waits(answer))
+    for words in case.get("says", []):
+        assert words in " ".join(row.reason for row in answer.waiting)
+    if sum(launched(answer).values()) < 1000:
+        again = plan(policy, applied(policy, nodes, answer), needs)
+        assert not again.launches
+        assert not again.removals
+
+
+def test_unsettled_demand_keeps_nodes_and_is_explained_but_buys_nothing():
+    policy = Policy((KINDS["small"],), max_workers=9)
+    answer = plan(policy, [node(KINDS["small"], "a", idle_s=999)], Needs((demand(6, CPU=1),)), buy_for=Needs())
+    assert not answer.launches
+    assert answer.kept == {"a": "waiting work fits on it"}
+    assert [(row.count, "only if it lasts" in row.reason) for row in answer.waiting] == [(4, False), (2, True)]
+
+
+def test_only_the_settled_part_is_bought():
+    policy = Policy((KINDS["small"],), max_workers=9)
+    answer = plan(policy, [], Needs((demand(12, CPU=1),)), buy_for=Needs((demand(4, CPU=1),)))
+    assert launched(answer) == {"small": 1}
+    assert [(row.count, "on their way" in row.reason) for row in answer.waiting] == [(4, True), (8, False)]
+
+
+def test_a_moving_queue_is_not_held_though_usage_never_changes():
+    policy = Policy((KINDS["small"],), max_workers=1)
+    nodes, needs = [node(KINDS["small"], "a", {"CPU": 4}, unchanged_s=900)], Needs((demand(500, CPU=1),))
+    assert waits(plan(policy, nodes, needs)) == {"held": 500}
+    moving = Needs((replace(demand(490, CPU=1), moving=True),))
+    assert waits(plan(policy, nodes, needs, buy_for=moving)) == {"max_workers": 500}
+
+
+def test_each_worker_has_a_reason_to_stay():
+    small = replace(KINDS["small"], min_workers=4)
+    nodes = [
+        node(small, "head", is_head=True),
+        node(small, "busy", {"CPU": 1}, activity="2 actors"),
+        node(small, "fresh", idle_s=1),
+        node(small, "old", idle_s=999),
+        node(small, "booting", pending=True),
+    ]
+    assert plan(Policy((small,), max_workers=9), nodes, Needs()).kept == {
+        "busy": "busy: 2 actors",
+        "fresh": "idle for less than its timeout of 5 min",
+        "old": "min_workers of small (4)",
+        "booting": "not joined yet",
+    }
