@@ -24,9 +24,10 @@ class Phase(Word):
 class PlannedStep:
     phase: Phase
     command: str
-    fingerprint: str  # covers its text, the files that it watches and the steps before it
+    fingerprint: str  # covers its text, the files that it watches and the steps before it; start steps chain alone
     label: str = ""  # what to show, where the command is Muster's own
     needs_head: bool = False  # a worker may not run it before the head has started
+    plain: bool = False  # Muster's own, with no use for a login shell
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Safeguards:
     orphan_s: float | None = None  # after a head that it once reached answers on no port, with no work and no login
     unstarted_s: float | None = UNSTARTED_NODE_S  # with its start commands never finished, no step and no login
     deadline: float | None = None  # epoch seconds, from limits.max_hours
+    spot: bool = False  # with on_ec2: watch for EC2's notice
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class NodePlan:
     work_patterns: tuple[str, ...] = ()  # regular expressions; a process whose command line matches is work
     safeguards: Safeguards = Safeguards()
     uplink: Uplink | None = None
+    login_shells: bool = True  # false for --use-normal-shells
     version: int = PLAN_VERSION
 
 
@@ -114,6 +117,8 @@ class NodeReport:
     finished: tuple[str, ...] = ()  # the fingerprints of the steps that count as done now
     start_stamp: str = ""  # new each time the start steps finish; empty while they have not, on this boot
     ever_started: bool = False
+    ever_set_up: bool = False
+    start_env_digest: str = ""  # of the start_env that the start steps last finished with
     cpu_fraction: float = 0.0
     cpu_count: int = 0
     disk_used_fraction: float = 0.0

@@ -1,0 +1,69 @@
+"""Running programs as a fresh login would: with today's groups, limits and /etc/environment."""
+
+import glob
+import os
+import pwd
+import re
+import subprocess
+from typing import Dict, List, Sequence
+
+from .layout import encode, read
+from .limits import TOOL_S
+
+LOGIN_TIME = "MUSTER_AGENT_LOGIN_TIME"  # when the session that the daemon inherits from began
+_SETTING = re.compile(r"""^\s*(?:export\s+)?([A-Za-z_]\w*)=(["']?)(.*)\2\s*$""", re.MULTILINE)
+
+
+def is_own_machine() -> bool:
+    """False on an embedded node, whose home is only a folder on somebody's computer."""
+    try:
+        return os.path.samefile(pwd.getpwuid(os.getuid()).pw_dir, ".")
+    except (KeyError, OSError):
+        return False
+
+
+def parse_environment(text: str) -> Dict[str, str]:
+    return {name: value for name, _, value in _SETTING.findall(text)}
+
+
+def environment() -> Dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name != LOGIN_TIME}
+    if is_own_machine():
+        env.update(parse_environment(os.fsdecode(read("/etc/environment"))))
+    return env
+
+
+def as_fresh_login(argv: Sequence[str]) -> List[bytes]:
+    """Only a new session gets the groups and limits that a step has changed, and sudo can open one."""
+    prefix: List[str] = []
+    if is_own_machine() and _session_is_stale():
+        sudo = ["sudo", "-n", "-E", "-u", pwd.getpwuid(os.getuid()).pw_name]
+        if run([*sudo, "true"]).returncode == 0:
+            env = environment()
+            hidden = [word for name in ("USER", "UID", "GID", "COMMAND") for word in ("-u", "SUDO_" + name)]
+            reset = [f"{name}={env[name]}" for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in env]
+            prefix = [*sudo, "env", *hidden, *reset]
+    return [encode(word) for word in (*prefix, *argv)]
+
+
+def run(argv: Sequence[str], stdin: bytes = b"", *, fresh: bool = False) -> "subprocess.CompletedProcess[bytes]":
+    """A short command. One that is missing or hangs has failed like any other."""
+    words = as_fresh_login(argv) if fresh else [encode(word) for word in argv]
+    try:
+        return subprocess.run(
+            words, input=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment(), timeout=TOOL_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(words, 127, b"", encode(str(error)))
+
+
+def run_as_root(argv: Sequence[str], stdin: bytes = b"") -> "subprocess.CompletedProcess[bytes]":
+    return run(argv if os.getuid() == 0 else ["sudo", "-n", *argv], stdin)
+
+
+def _session_is_stale() -> bool:
+    user = pwd.getpwuid(os.getuid())
+    if not set(os.getgrouplist(user.pw_name, user.pw_gid)) <= {os.getgid(), *os.getgroups()}:
+        return True
+    limits = glob.glob("/etc/security/limits.conf") + glob.glob("/etc/security/limits.d/*")
+    return any(os.lstat(path).st_mtime > float(os.environ.get(LOGIN_TIME, "inf")) for path in limits)

@@ -1,0 +1,77 @@
+"""The short-lived side: finds the daemon, starts or upgrades it, and passes one request on."""
+
+import json
+import os
+import socket
+import sys
+import time
+from typing import Iterator, Optional
+
+from . import layout
+from .layout import AgentError
+from .limits import DAEMON_START_S
+
+# Starts the daemon again if it is killed. Its command line avoids the word python, which people like to pkill.
+_SUPERVISOR = f"until sh {layout.LAUNCHER} daemon; do sleep 0.5; [ -f {layout.LAUNCHER} ] || exit; done"
+_SPAWN_AGAIN_S = 2.0
+
+
+def ask(archive: str, verb: str, argument: object) -> Iterator[bytes]:
+    """The daemon's answers. If it dies meanwhile its successor is asked: every request is safe to repeat."""
+    deadline, spawn_at = time.monotonic() + DAEMON_START_S, 0.0
+    while os.path.exists(archive) and time.monotonic() < deadline:
+        connection = _connect()
+        if connection is None:
+            if time.monotonic() >= spawn_at and not layout.is_locked(layout.DAEMON_LOCK):
+                _spawn(archive)
+                spawn_at = time.monotonic() + _SPAWN_AGAIN_S
+            time.sleep(0.01)
+            continue
+        for line in _exchange(connection, archive, verb, argument):
+            yield line
+            if verb != "watch":
+                return
+            deadline = time.monotonic() + DAEMON_START_S
+        # Whoever retired the daemon starts the next, and a watcher must not get in first with its own release.
+        time.sleep(0.5 if verb == "watch" else 0.05)
+    said = layout.read(layout.DAEMON_LOG)[-1000:].decode("utf-8", "replace").strip()
+    raise AgentError(f"The agent did not start. {said}")
+
+
+def _connect() -> Optional[socket.socket]:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(layout.SOCKET)
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
+def _exchange(connection: socket.socket, archive: str, verb: str, argument: object) -> Iterator[bytes]:
+    with connection, connection.makefile("rb") as lines:
+        try:
+            release = json.loads(lines.readline())
+            if verb in ("install", "submit") and release != os.path.basename(archive):
+                connection.sendall(layout.to_line(["retire", None]))
+                lines.read()
+                return
+            connection.sendall(layout.to_line(["report" if verb == "install" else verb, argument]))
+            yield from (line for line in lines if line.endswith(b"\n"))
+        except (OSError, ValueError):
+            return
+
+
+def _spawn(archive: str) -> None:
+    import subprocess
+    from shlex import quote
+
+    from .account import LOGIN_TIME
+
+    layout.write_private(layout.LAUNCHER, os.fsencode(f'exec {quote(sys.executable)} -I -S ~/{archive} "$@"\n'))
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SSH_")}
+    env[LOGIN_TIME] = str(time.time())
+    with os.fdopen(layout.open_private(layout.DAEMON_LOG, os.O_WRONLY | os.O_APPEND), "ab") as log:
+        subprocess.Popen(
+            ["sh", "-c", _SUPERVISOR], stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True
+        )

@@ -1,0 +1,56 @@
+"""The agent's command line: `VERB`, with a JSON argument on standard input and JSON lines on standard output."""
+
+import json
+import os
+import sys
+
+from . import layout
+
+
+def main() -> int:
+    """Each verb imports only what it needs, since a zip file's modules are compiled on every run."""
+    archive, verb = f"{layout.AGENT_DIR}/{os.path.basename(sys.argv[0])}", sys.argv[1]
+    os.chdir(os.environ["HOME"])
+    if verb == "daemon":
+        from .daemon import serve
+
+        code = serve(os.path.basename(archive))
+        sys.stderr.flush()
+        os._exit(code)  # at once, so that no thread acts after the lock is free
+    try:
+        return _handle(archive, verb)
+    except layout.AgentError as error:
+        return _say(layout.to_line({"error": str(error)}))
+
+
+def _handle(archive: str, verb: str) -> int:
+    if verb == "provide-python":
+        from .python_env import provide
+
+        return provide(sys.argv[2])
+    argument = json.loads(sys.stdin.buffer.readline() or b"null")
+    if verb == "probe":
+        from .network import knock
+
+        return _say(layout.to_line({"answer": knock(argument["host"], argument["port"])}))
+    if verb == "pip-wheel":
+        from .pip_wheel import find
+
+        return _say(layout.to_line({"path": find(sys.version_info[:2])}))
+    from .caller import ask
+
+    for line in ask(archive, verb, argument):
+        if _say(line):
+            return 1
+    return 0
+
+
+def _say(line: bytes) -> int:
+    """Returns the exit code: 1 after an error, or when nobody is listening any more."""
+    failed = line.startswith(b'{"error"')
+    try:
+        while line:
+            line = line[os.write(1, line) :]
+    except OSError:
+        return 1
+    return int(failed)

@@ -1,0 +1,76 @@
+"""One step as processes that do not depend on the daemon, so that a new daemon can pick up its result."""
+
+import contextlib
+import fcntl
+import os
+import subprocess
+import threading
+from typing import List, Optional
+
+from . import account, layout, machine, setup_log
+from .limits import OUTPUT_DRAIN_S
+
+KILLED = 137
+
+# Its standard input is the step's lock, which it alone holds: nothing that the step leaves running inherits it.
+_WRAPPER = (
+    f'echo $$ >{layout.STEP_PID}; ("$@") <{layout.STEP_SCRIPT}; code=$?; echo $code >{layout.STEP_EXIT}; exit $code'
+)
+# A pipe, since `>/dev/stderr` would empty a file. It is read for as long as anything writes, even to a full disk.
+_COPIER = "cat || exec cat >/dev/null"
+
+
+def clear() -> None:
+    layout.remove(layout.STEP_PID)
+    layout.remove(layout.STEP_EXIT)
+
+
+class Execution:
+    """The step that `start` begins, or else the one that an earlier daemon began."""
+
+    def __init__(self) -> None:
+        self._wrapper: Optional[subprocess.Popen[bytes]] = None
+        self._copier: Optional[subprocess.Popen[bytes]] = None
+
+    def start(self, argv: List[str], script: str) -> None:
+        layout.write_private(layout.STEP_SCRIPT, layout.encode(script))
+        command = [b"sh", b"-c", _WRAPPER.encode(), b"muster-step", *account.as_fresh_login(argv)]
+        with contextlib.ExitStack() as opened:
+            lock, log = layout.open_private(layout.STEP_LOCK, os.O_RDWR), setup_log.open_for_append()
+            reader, writer = os.pipe()
+            for descriptor in (lock, log, reader, writer):
+                opened.callback(os.close, descriptor)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._copier = subprocess.Popen(
+                ["sh", "-c", _COPIER], stdin=reader, stdout=log, stderr=subprocess.DEVNULL, start_new_session=True
+            )
+            self._wrapper = subprocess.Popen(
+                command, stdin=lock, stdout=writer, stderr=writer, env=account.environment(), start_new_session=True
+            )
+
+    def wait(self) -> Optional[int]:
+        """The exit code, or None if the earlier daemon died before the step began."""
+        if self._wrapper and self._copier:
+            code = self._wrapper.wait()
+            reaper = threading.Thread(target=self._copier.wait, daemon=True)
+            reaper.start()
+            reaper.join(OUTPUT_DRAIN_S * (10 if code else 1))
+            return code if code >= 0 else 128 - code
+        with os.fdopen(layout.open_private(layout.STEP_LOCK, os.O_RDWR)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        recorded = layout.read(layout.STEP_EXIT).strip()
+        if recorded:
+            return int(recorded)
+        return KILLED if self._group() else None
+
+    def was_cut_short(self) -> bool:
+        """After `wait`: the wrapper was killed, so parts of the step may be running yet."""
+        return not os.path.exists(layout.STEP_EXIT)
+
+    def end(self) -> None:
+        group = self._group()
+        if group:
+            machine.end_group(group)
+
+    def _group(self) -> int:
+        return self._wrapper.pid if self._wrapper else int(layout.read(layout.STEP_PID).strip() or 0)

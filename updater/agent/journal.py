@@ -1,0 +1,201 @@
+"""What a node has done, and what follows from that for a plan. No I/O: the laptop previews with this same code."""
+
+import hashlib
+import json
+from typing import Dict, List, Optional
+
+from .layout import Json
+from .limits import REMEMBERED_TOKENS
+
+PREPARATION, INITIALIZATION, CONTAINER, SETUP, START = "preparation", "initialization", "container", "setup", "start"
+CHAINED = (INITIALIZATION, CONTAINER, SETUP)
+USERS_OWN = (INITIALIZATION, SETUP, START)
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def steps_of(plan: Json, *phases: str) -> List[Json]:
+    return [step for step in plan["recipe"]["steps"] if step["phase"] in phases]
+
+
+def fingerprints(plan: Json, *phases: str) -> List[str]:
+    return [step["fingerprint"] for step in steps_of(plan, *phases)]
+
+
+class Journal:
+    def __init__(self, stored: Optional[Json] = None) -> None:
+        # What stays with the disk, and so with an image.
+        self.chain: List[str] = []  # finished steps before the start phase, each resting on the one before
+        self.repeating = 0  # how many at the chain's front are initialization and container steps
+        self.ever_set_up = False
+        self.container: Optional[Json] = None  # the one that the chain's setup steps ran in
+        # What stays with the node.
+        self.node_id = ""
+        self.tokens: List[str] = []
+        self.ever_started = False
+        self.round = 0  # goes up whenever something calls for a restart
+        # What lasts until the machine stops.
+        self.boot = ""
+        self.booted: List[str] = []  # finished steps of the phases that repeat on every boot
+        self.set_up = False
+        self.starting: List[str] = []  # a mark for each finished step of a start that is under way
+        self.started: List[str] = []
+        self.started_round = 0
+        self.started_env = ""
+        self.start_stamp = ""
+        self.running: Optional[Json] = None
+        self.failed: Optional[Json] = None
+        # Figures for one plan's id.
+        self.plan_id = ""
+        self.ran: List[str] = []
+        self.phase_s: Dict[str, float] = {}
+        vars(self).update({name: value for name, value in (stored or {}).items() if name in vars(self)})
+
+    def for_image(self) -> "Journal":
+        return Journal({name: getattr(self, name) for name in ("chain", "repeating", "ever_set_up", "container")})
+
+    def on_boot(self, boot: str) -> "Journal":
+        if boot == self.boot:
+            return self
+        journal = self.for_image()
+        journal.node_id, journal.tokens, journal.ever_started = self.node_id, self.tokens, self.ever_started
+        journal.boot = boot
+        return journal
+
+    # Questions
+
+    def is_done(self, step: Json) -> bool:
+        chained = step["phase"] == PREPARATION or step["fingerprint"] in self.chain
+        return chained and (step["phase"] == SETUP or step["fingerprint"] in self.booted)
+
+    def pending(self, plan: Json) -> List[Json]:
+        """The steps that the plan still calls for, in order."""
+        before = self._pending_setup(plan)
+        set_up_again = any(step["phase"] != PREPARATION for step in before)
+        if self.start_stamp and not (plan["restart"] and (set_up_again or self._restart_due(plan))):
+            return before
+        return before + steps_of(plan, START)[self._start_position(plan) :]
+
+    def must_wait(self, plan: Json, step: Json) -> bool:
+        if plan["head_started"]:
+            return False
+        return bool(step["needs_head"] or (step["phase"] == START and (self.ever_started or self.start_stamp)))
+
+    def finished(self) -> List[str]:
+        started = self.started if self.start_stamp and self.started_round == self.round else []
+        return self.booted + self.chain[self.repeating :] + started
+
+    def mark(self, plan: Json, step: Json) -> str:
+        """Names one run of a step. A start step must run again under another environment or in another round."""
+        if step["phase"] != START or not plan["head_started"]:
+            return str(step["fingerprint"])
+        return self._start_mark(plan, step)
+
+    def _start_mark(self, plan: Json, step: Json) -> str:
+        return digest(step["fingerprint"], plan["start_env"], self.round)
+
+    def _pending_setup(self, plan: Json) -> List[Json]:
+        steps = [step for step in steps_of(plan, PREPARATION, *CHAINED) if not self.is_done(step)]
+        if plan["setup"] or not self.ever_set_up:
+            return steps
+        return [] if self.set_up else [step for step in steps if step["phase"] != SETUP]
+
+    def _restart_due(self, plan: Json) -> bool:
+        wanted = (fingerprints(plan, START), digest(plan["start_env"]), self.round)
+        return wanted != (self.started, self.started_env, self.started_round)
+
+    def _start_position(self, plan: Json) -> int:
+        """Start steps go together: unless all those finished so far still hold, they begin again."""
+        steps = steps_of(plan, START)
+        holding = [
+            mark in (step["fingerprint"], self._start_mark(plan, step)) for mark, step in zip(self.starting, steps)
+        ]
+        return len(holding) if all(holding) and len(self.starting) <= len(steps) else 0
+
+    # Events
+
+    def take(self, plan: Json) -> None:
+        """Note a plan's id and tokens. Taking it again changes nothing."""
+        tokens = ["rerun " + token for token in plan["rerun_tokens"]]
+        tokens += ["restart " + token for token in plan["restart_tokens"]]
+        unseen = [token for token in tokens if token not in self.tokens]
+        if plan["node_id"] != self.node_id:
+            self.node_id, self.ever_started = plan["node_id"], False
+            self.forget_start()
+        elif unseen:
+            self.round += 1
+            if any(token.startswith("rerun ") for token in unseen):
+                self.chain, self.booted, self.repeating = [], [], 0
+        self.tokens = [token for token in self.tokens if token not in tokens][-REMEMBERED_TOKENS:] + tokens
+        if plan["id"] != self.plan_id:
+            self.plan_id, self.ran, self.phase_s = plan["id"], [], {}
+
+    def begin(self, plan: Json, step: Json) -> None:
+        fingerprint = step["fingerprint"]
+        if step["phase"] == START:
+            self.starting = self.starting[: self._start_position(plan)]
+            self.start_stamp = ""
+        elif step["phase"] in USERS_OWN and fingerprint not in self.chain:
+            # Even if it fails, the step may undo whatever stood in its place, and all that came after.
+            self._keep_only(fingerprints(plan, *CHAINED))
+
+    def succeed(self, plan: Json, step: Json, mark: str) -> None:
+        phase, fingerprint = step["phase"], step["fingerprint"]
+        if phase in USERS_OWN and fingerprint not in self.ran:
+            self.ran.append(fingerprint)
+        if phase == START:
+            self.starting.append(mark)
+            return
+        if phase != PREPARATION:
+            self.round += 1
+            self._extend_chain(fingerprints(plan, *CHAINED), step)
+        counts = phase == PREPARATION or fingerprint in self.chain
+        if counts and phase != SETUP and fingerprint not in self.booted:
+            self.booted.append(fingerprint)
+
+    def fail(self, step: Json) -> None:
+        if step["phase"] == START:
+            self.starting = []
+
+    def settle(self, plan: Json, new_stamp: str) -> None:
+        """Draw the conclusions, once the steps of a stage are all done."""
+        if self._pending_setup(plan):
+            return
+        self.set_up = self.ever_set_up = True
+        if self.pending(plan) or (self.start_stamp and not (plan["restart"] and self._restart_due(plan))):
+            return
+        self.started, self.started_env = fingerprints(plan, START), digest(plan["start_env"])
+        self.started_round, self.start_stamp = self.round, new_stamp
+        self.starting, self.ever_started = [], True
+
+    def see_container(self, found: Optional[Json]) -> None:
+        """Setup lasts as long as its container exists, and the engine as long as that container runs."""
+        known = self.container
+        if known and (not found or found["id"] != known["id"]):
+            self._keep_only(self.chain[: self.repeating])
+            self.ever_set_up = False
+        if known and not (found and found["since"] and found["since"] == known["since"]):
+            self.booted = [entry for entry in self.booted if entry != known["step"]]
+            self.set_up = False
+            self.forget_start()
+        self.container = found
+
+    def forget_start(self) -> None:
+        self.starting, self.started, self.start_stamp = [], [], ""
+
+    def _extend_chain(self, wanted: List[str], step: Json) -> None:
+        """Unless a token emptied the chain while the step ran."""
+        if step["fingerprint"] in self.chain:
+            return
+        self._keep_only(wanted)
+        if wanted[len(self.chain) :][:1] == [step["fingerprint"]]:
+            self.chain.append(step["fingerprint"])
+            self.repeating += step["phase"] != SETUP
+
+    def _keep_only(self, wanted: List[str]) -> None:
+        dropped = [entry for entry in self.chain if entry not in wanted]
+        self.chain = [entry for entry in self.chain if entry in wanted]
+        self.booted = [entry for entry in self.booted if entry not in dropped]
+        self.repeating = min(self.repeating, len(self.chain))

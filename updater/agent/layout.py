@@ -1,0 +1,104 @@
+"""The agent's files, relative to the home folder in which it runs, and how they are written."""
+
+import json
+import os
+from typing import Any, Dict, Optional
+
+Json = Dict[str, Any]
+
+NODE_DIR = ".muster"
+AGENT_DIR = NODE_DIR + "/agent"
+PYTHON_DIR = NODE_DIR + "/python"
+PIP_DIR = NODE_DIR + "/pip"
+
+LAUNCHER = AGENT_DIR + "/run"  # a shell script that runs the installed version
+SOCKET = AGENT_DIR + "/socket"
+DAEMON_LOCK = AGENT_DIR + "/daemon.lock"
+DAEMON_LOG = AGENT_DIR + "/daemon.log"
+PLAN = AGENT_DIR + "/plan.json"
+JOURNAL = AGENT_DIR + "/journal.json"
+REPORT = AGENT_DIR + "/report.json"
+ENV = AGENT_DIR + "/env.sh"
+SETUP_LOG = AGENT_DIR + "/setup.log"
+KEPT = AGENT_DIR + "/kept.json"
+HEAD_SEEN = AGENT_DIR + "/head.json"
+STEP_SCRIPT = AGENT_DIR + "/step.sh"
+STEP_LOCK = AGENT_DIR + "/step.lock"
+STEP_PID = AGENT_DIR + "/step.pid"
+STEP_EXIT = AGENT_DIR + "/step.exit"
+
+FORMAT_VERSION = 1
+
+
+class AgentError(Exception):
+    """A failure to tell the caller about."""
+
+
+def encode(text: str) -> bytes:
+    """Whatever the locale is: Python 3.6 takes it for ASCII in a bare session."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def to_line(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
+
+
+def open_private(path: str, flags: int) -> int:
+    return os.open(encode(path), flags | os.O_CREAT, 0o600)
+
+
+def is_locked(path: str) -> bool:
+    import fcntl  # not at the top: a laptop of any kind imports this module
+
+    with os.fdopen(open_private(path, os.O_RDWR)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def make_parents(path: str) -> None:
+    os.makedirs(encode(os.path.dirname(path) or "."), mode=0o700, exist_ok=True)
+
+
+def write_private(path: str, data: bytes) -> None:
+    """Replace a file in one step, readable by its owner alone."""
+    draft = f"{path}.{os.urandom(4).hex()}"
+    try:
+        with os.fdopen(open_private(draft, os.O_WRONLY | os.O_EXCL), "wb") as file:
+            file.write(data)
+        os.replace(encode(draft), encode(path))
+    except OSError:
+        remove(draft)
+        raise
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(encode(path))
+    except FileNotFoundError:
+        return
+
+
+def read(path: str) -> bytes:
+    """Nothing, if it cannot be read."""
+    try:
+        with open(encode(path), "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def load(path: str) -> Optional[Json]:
+    try:
+        record: Json = json.loads(read(path))
+    except ValueError:
+        return None
+    if record["version"] > FORMAT_VERSION:
+        raise AgentError(f"~/{path} was written by a newer Muster. Upgrade Muster.")
+    return record
+
+
+def store(path: str, record: Json) -> None:
+    write_private(path, to_line(dict(record, version=FORMAT_VERSION)))

@@ -1,0 +1,56 @@
+"""Sends a worker's reports to the head, and so knows whether the head is still there."""
+
+import contextlib
+import hmac
+import threading
+import time
+from typing import Optional, Tuple
+
+from . import layout
+from .layout import Json
+from .network import TIMED_OUT, knock
+
+
+def signed(secret: str, report: bytes) -> bytes:
+    body = report.rstrip(b"\n")
+    return hmac.new(layout.encode(secret), body, "sha256").hexdigest().encode() + b" " + body + b"\n"
+
+
+class Uplink:
+    """Has a thread of its own and keeps only the latest report, so a slow head holds nothing up."""
+
+    def __init__(self, boot: str) -> None:
+        self._boot = boot
+        seen = layout.load(layout.HEAD_SEEN)
+        self._reached: Optional[str] = seen["host"] if seen and seen["boot"] == boot else None
+        self._silence: Optional[Tuple[float, float]] = None  # the first and the latest try with no answer
+        self._latest: Optional[Tuple[Json, bytes]] = None
+        self._offered = threading.Event()
+        threading.Thread(target=self._send_forever, daemon=True).start()
+
+    def offer(self, target: Json, report: bytes) -> None:
+        self._latest = (target, report)
+        self._offered.set()
+
+    def silent_s(self, target: Optional[Json]) -> Optional[float]:
+        silence = self._silence
+        return silence[1] - silence[0] if silence and target and target["host"] == self._reached else None
+
+    def _send_forever(self) -> None:
+        while self._offered.wait():
+            self._offered.clear()
+            if self._latest:
+                self._send(*self._latest)
+
+    def _send(self, target: Json, report: bytes) -> None:
+        host = target["host"]
+        answered = knock(host, target["port"], signed(target["secret"], report)) != TIMED_OUT
+        if not (answered or any(knock(host, port) != TIMED_OUT for port in target["other_ports"])):
+            now = time.monotonic()
+            self._silence = (self._silence[0] if self._silence else now, now)
+            return
+        self._silence = None
+        if host != self._reached:
+            self._reached = host
+            with contextlib.suppress(OSError):
+                layout.store(layout.HEAD_SEEN, {"boot": self._boot, "host": host})

@@ -1,0 +1,152 @@
+"""Talking to a node's agent. Each call is one round trip, and one more when the agent must be shipped."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from muster import records
+from muster.constants import AGENT_CALL_S, AGENT_LEAVE_S, AGENT_SILENCE_S
+from muster.errors import MusterError, Obstacle, Unreachable
+from muster.updater.bundle import agent_bundle
+from muster.updater.paths import AGENT_DIR, FIND_PYTHON, SETUP_LOG
+from muster.updater.plan import NodePlan, NodeReport
+from muster.updater.transport.base import Completed, Process, Transport
+
+_ABSENT = 97
+_NO_PYTHON = 98
+_TAG = b"muster-agent-answers\n"  # whatever the user's shell prints comes before it
+
+# Reads exactly the archive, unbuffered, and leaves the rest of its input for the agent.
+_RECEIVE = f"""\
+import os, sys
+if sys.version_info < (3, 6): sys.exit({_NO_PYTHON})
+path, left = sys.argv[1], int(sys.argv[2])
+draft = path + "." + str(os.getpid())
+with open(draft, "wb") as file:
+    while left:
+        data = os.read(0, left) or sys.exit("The agent arrived incomplete.")
+        left -= file.write(data)
+os.rename(draft, path)
+"""
+
+
+class Agent:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._bundle = agent_bundle()
+
+    def install(self) -> NodeReport:
+        """Make this release's daemon the one that runs. A step that is running carries on."""
+        return records.from_plain(NodeReport, self._call("install"))
+
+    def submit(self, plan: NodePlan) -> NodeReport:
+        return records.from_plain(NodeReport, self._call("submit", plan))
+
+    def report(self) -> NodeReport:
+        return records.from_plain(NodeReport, self._call("report"))
+
+    def watch(self) -> Generator[NodeReport, None, None]:
+        """A report at once, on each change and at least every 2 s, until it is closed."""
+        for ship in (False, True):
+            process = self._transport.spawn(self._command("watch", ship))
+            try:
+                process.write((self._bundle.data + b"null\n") if ship else b"")
+                process.close_input()
+                yield from _reports(process)
+                if _exit_code(process) != _ABSENT:
+                    break
+            finally:
+                process.close()
+        raise Unreachable("The node's agent stopped reporting.", obstacle=Obstacle.DROPPED)
+
+    def output(self, max_bytes: int) -> bytes:
+        """The end of what the steps printed."""
+        command = f"echo {_TAG.decode().strip()}; tail -c {int(max_bytes)} {SETUP_LOG}"
+        return self._transport.run(command, timeout=AGENT_CALL_S).stdout.partition(_TAG)[2]
+
+    def keep_alive(self, argv: Sequence[str], lock_path: str, log_path: str) -> None:
+        """Until the machine stops, run `argv` whenever nobody holds flock on `lock_path`. Paths start at home."""
+        self._call("keep-alive", {"argv": argv, "lock_path": lock_path, "log_path": log_path})
+
+    def leave(self) -> None:
+        """Run the plan's leave commands, then end the container, the kept process and the daemon."""
+        self._call("leave", timeout=AGENT_LEAVE_S)
+
+    def probe(self, host: str, port: int) -> str:
+        """What the node finds at that port: "open", "refused" or "timed out"."""
+        return str(self._call("probe", {"host": host, "port": port})["answer"])
+
+    def pip_wheel(self) -> str:
+        """An absolute path P on the node such that `python3 P/pip` works."""
+        return str(self._call("pip-wheel", timeout=AGENT_LEAVE_S)["path"])
+
+    def scrub_for_image(self, mount_paths: Sequence[str]) -> None:
+        """Remove secrets, logs and those paths, but keep the setup journal. No new connection works afterwards."""
+        self._call("scrub", {"paths": mount_paths}, timeout=AGENT_LEAVE_S)
+
+    def _call(self, verb: str, argument: object = None, timeout: float = AGENT_CALL_S) -> dict[str, Any]:
+        request = records.dumps(argument) + b"\n"
+        done = self._transport.run(self._command(verb, ship=False), stdin=request, timeout=timeout)
+        if done.exit_code == _ABSENT:
+            request = self._bundle.data + request
+            done = self._transport.run(self._command(verb, ship=True), stdin=request, timeout=timeout)
+        line = done.stdout.partition(_TAG)[2]
+        if not line.endswith(b"\n"):
+            raise _failure(done)
+        answer: dict[str, Any] = json.loads(line)
+        if "error" in answer:
+            raise MusterError(answer["error"], code="agent_failed")
+        return answer
+
+    def _command(self, verb: str, ship: bool) -> str:
+        path = self._bundle.path
+        if ship:
+            receive = f'"$py" -I -S -c {shlex.quote(_RECEIVE)} {path} {len(self._bundle.data)}'
+            usable = f'"$py" -I -S -c "" 2>/dev/null || exit {_NO_PYTHON}'
+            obtain = f"(umask 077; mkdir -p {AGENT_DIR}) || exit; {receive} || {{ code=$?; {usable}; exit $code; }}"
+        else:
+            obtain = f"[ -f {path} ] || exit {_ABSENT}"
+        script = f'{FIND_PYTHON}{obtain}; echo {_TAG.decode().strip()}; exec "$py" -I -S {path} {verb}'
+        return f"exec sh -c {shlex.quote(script)}"
+
+
+def _reports(process: Process) -> Generator[NodeReport, None, None]:
+    buffer, begun = b"", False
+    while True:
+        try:
+            data = process.read(AGENT_SILENCE_S)
+        except TimeoutError:
+            message = f"The node's agent has been silent for {AGENT_SILENCE_S:.0f} s."
+            raise Unreachable(message, obstacle=Obstacle.DROPPED) from None
+        if not data:
+            return
+        *lines, buffer = (buffer + data).split(b"\n")
+        for line in lines:
+            if begun:
+                answer = json.loads(line)
+                if "error" in answer:
+                    raise Unreachable(answer["error"], obstacle=Obstacle.DROPPED)
+                yield records.from_plain(NodeReport, answer)
+            begun = begun or (line + b"\n").endswith(_TAG)
+
+
+def _exit_code(process: Process) -> int | None:
+    try:
+        while process.read_error(AGENT_SILENCE_S):
+            pass
+    except TimeoutError:
+        return None
+    return process.wait()
+
+
+def _failure(done: Completed) -> MusterError:
+    detail = (done.stdout.replace(_TAG, b"") + done.stderr).decode(errors="replace").strip()
+    if done.exit_code == _NO_PYTHON:
+        hint = "Use an image that has python3, or install it through the node's UserData."
+        return MusterError("The node has no Python 3.6 or later, which Muster's agent needs.", hint, code="no_python")
+    message = f"Muster's agent could not run on the node (exit code {done.exit_code})."
+    hint = "Check that auth.ssh_user is the image's login user, and that its home folder has room and can be written."
+    return MusterError(message, hint, code="agent_failed", detail=detail)

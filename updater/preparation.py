@@ -1,0 +1,79 @@
+"""Muster's own steps, which make a stock image what cluster files expect. Each is quick when nothing is lacking."""
+
+from __future__ import annotations
+
+import re
+
+from muster.constants import APT_LOCK_WAIT_S, CLOUD_INIT_WAIT_S
+from muster.records import fingerprint
+from muster.schemas.config import Commands
+from muster.updater.agent.layout import LAUNCHER
+from muster.updater.plan import Phase, PlannedStep
+
+_WAIT = f"""\
+if [ -d /run/cloud-init ] && [ ! -e /run/cloud-init/result.json ] && command -v cloud-init >/dev/null; then
+  echo "Waiting for cloud-init"
+  timeout {CLOUD_INIT_WAIT_S} cloud-init status --wait || echo "cloud-init did not end cleanly. Going on."
+fi
+command -v apt-get >/dev/null || exit 0
+patience=/etc/apt/apt.conf.d/90muster-lock-timeout
+[ -e $patience ] || echo 'DPkg::Lock::Timeout "{APT_LOCK_WAIT_S}";' | sudo -n tee $patience >/dev/null 2>&1
+inodes=$(stat -c %i /var/lib/dpkg/lock{{,-frontend}} /var/lib/apt/lists/lock /var/cache/apt/archives/lock 2>/dev/null)
+[ -n "$inodes" ] || exit 0
+SECONDS=0
+while grep -qE ":(${{inodes//$'\\n'/|}}) " /proc/locks && ((SECONDS < {APT_LOCK_WAIT_S})); do
+  ((told++)) || echo "Waiting for another program to let go of apt's lock"
+  sleep 1
+done
+exit 0
+"""
+
+_PYTHON = f"""\
+if type -P python >/dev/null && pip=$(type -P pip); then
+  case $pip in /usr/bin/* | /usr/local/bin/* | /bin/*) ;; *) exit 0 ;; esac
+  compgen -G '/usr/lib/python3*/EXTERNALLY-MANAGED' >/dev/null || exit 0
+  [ "$(head -c 17 "$pip")" = '#!/usr/bin/python' ] || exit 0
+fi
+sh ~/{LAUNCHER} provide-python "$(type -P python3)"
+"""
+
+_CONTAINER_ENGINE = """\
+if ! command -v {program} >/dev/null; then
+  if command -v apt-get >/dev/null; then
+    for try in 1 2 3 4 5 6 7 8 9 10; do sudo -n apt-get update -q && break; sleep 5; done
+    sudo -n env DEBIAN_FRONTEND=noninteractive apt-get install -q -y {debian_package} || exit
+  elif manager=$(command -v dnf || command -v yum); then
+    sudo -n "$manager" install -y {program} || exit
+  else
+    echo "This image has no {program}, nor apt-get, dnf or yum. Install it in initialization_commands."
+    exit 1
+  fi
+fi
+"""
+
+_DOCKER_ACCESS = """\
+[ -S /var/run/docker.sock ] || ! command -v systemctl >/dev/null || sudo -n systemctl enable --now docker || exit
+[ ! -S /var/run/docker.sock ] || [ -w /var/run/docker.sock ] || sudo -n usermod -aG docker "$(id -un)"
+"""
+
+_INSTALLS_ENGINE = re.compile(r"get[.-]docker|install[-_]docker|\binstall\b[^;&|]*\b(docker(?!-compose)|podman|moby)")
+
+
+def preparation_steps(provider: str, commands: Commands) -> list[PlannedStep]:
+    if provider == "embedded":
+        return []
+    docker, on_host = commands.docker, "\n".join(step.run for step in commands.initialization)
+    steps = []
+    if provider == "aws":
+        steps.append(_step("wait for the machine's own start-up", _WAIT, plain=True))
+    if not docker or re.search(r"\b(python|pip3?)\b", on_host):
+        steps.append(_step("provide python and pip", _PYTHON, plain=False))
+    if provider == "aws" and docker and not _INSTALLS_ENGINE.search(on_host):
+        program, package = ("podman", "podman") if docker.use_podman else ("docker", "docker.io")
+        script = _CONTAINER_ENGINE.format(program=program, debian_package=package)
+        steps.append(_step(f"provide {program}", script + ("" if docker.use_podman else _DOCKER_ACCESS), plain=True))
+    return steps
+
+
+def _step(label: str, script: str, *, plain: bool) -> PlannedStep:
+    return PlannedStep(Phase.PREPARATION, script, fingerprint(Phase.PREPARATION, label), label, plain=plain)
