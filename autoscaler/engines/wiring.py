@@ -13,7 +13,7 @@ from pathlib import Path
 
 from muster.autoscaler.engines.base import NodeWiring
 from muster.autoscaler.engines.ray import commands as ray_commands
-from muster.constants import LEAVE_GRACE_S, RAY_LOAD_PERIOD_MS, RAY_PORT
+from muster.constants import LEAVE_GRACE_S, RAY_LOAD_PERIOD_MS, RAY_PORT, RAY_SHAPES_REPORTED
 from muster.model import Instance, Resources, Role
 from muster.records import fingerprint
 from muster.schemas.config import ClusterConfig, Commands, Step
@@ -120,6 +120,7 @@ def _ray_settings(config: ClusterConfig, usage_stats: bool | None) -> dict[str, 
     settings = {
         "RAY_enable_autoscaler_v2": "1",
         "RAY_gcs_pull_resource_loads_period_milliseconds": str(RAY_LOAD_PERIOD_MS),
+        "RAY_max_resource_shapes_per_load_report": str(RAY_SHAPES_REPORTED),
         "RAY_report_worker_backlog_interval_ms": str(RAY_LOAD_PERIOD_MS),
     }
     if not config.token_auth:

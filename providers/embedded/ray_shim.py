@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -103,8 +104,10 @@ def main() -> None:
     node = json.loads(Path(__file__).with_name("node.json").read_bytes())
     index = 1 + subcommand_index(sys.argv[1:])
     command, given = sys.argv[index : index + 1], sys.argv[index + 1 :]
-    if command == ["stop"]:
-        os.execv(node["stop_command"][0], [*node["stop_command"], f"--spare={os.getpid()}"])
+    if command in (["stop"], ["start"]) and "--help" not in given:  # A node runs one Ray, so a start replaces the last.
+        code = subprocess.call([*node["stop_command"], f"--spare={os.getpid()}"])
+        if code or command == ["stop"]:
+            sys.exit(code)
     if command == ["start"]:
         if "MUSTER_HOOK_DIR" in os.environ:  # The start hook does this for the real `ray`, and does not know this one.
             given = [word for word in given if word != "--block"]

@@ -45,6 +45,12 @@ def test_demand_is_merged_and_leaves_out_work_inside_groups():
     assert seen.needs.demands == (Demand(Shape({"CPU": 1}), 5),)
 
 
+def test_waiting_for_an_implicit_resource_means_that_it_is_used_up():
+    name = "node:__internal_implicit_resource_app"
+    (member,) = snapshot(node_states=[{"status": "RUNNING"}], pending_resource_requests=[waiting({name: 1})]).members
+    assert (member.total, member.available) == ({name: 1}, {name: 0})
+
+
 def test_a_fallback_to_any_node_is_kept():
     rule = {"label_key": "zone", "operator": 1, "label_values": ["a"]}
     seen = snapshot(

@@ -12,6 +12,7 @@ from muster.autoscaler.snapshot import Demand, Gang, LabelRule, Member, Needs, S
 HEAD_RESOURCE = "node:__internal_head__"
 _DEAD, _IDLE, _DRAINING = 2, 3, 4
 _NOT_IN = 2
+_IMPLICIT = "node:__internal_implicit_resource_"
 _GANG_LABEL = "_PG_"
 _GANG_RESOURCE = re.compile(r".+_group_(?:\d+_)?([0-9a-f]{36})")
 _STRATEGIES: dict[str, Strategy] = {
@@ -25,11 +26,15 @@ _STRATEGIES: dict[str, Strategy] = {
 def to_snapshot(cluster: Any, stored_request: bytes = b"") -> Snapshot:
     """`stored_request` is where request_resources() writes when Ray was started without its v2 flag."""
     requested = _demands(counted for constraint in cluster.constraints for counted in constraint.requests)
+    demands = _demands(cluster.pending)
+    # Every node has one of each implicit resource, which Serve limits its replicas by. Ray lists neither that nor
+    # its use, so work that waits for one is the only sign that the present nodes have none left.
+    spent = {name: 1.0 for demand in demands for name in demand.shape.resources if name.startswith(_IMPLICIT)}
     return Snapshot(
         session=cluster.session,
-        members=tuple(_member(node) for node in cluster.nodes if node.status != _DEAD),
+        members=tuple(_member(node, spent) for node in cluster.nodes if node.status != _DEAD),
         needs=Needs(
-            demands=_demands(cluster.pending),
+            demands=demands,
             gangs=tuple(gang for gang in map(_gang, cluster.gangs) if gang.bundles),
             requested=requested or _stored_demands(stored_request),
         ),
@@ -37,8 +42,8 @@ def to_snapshot(cluster: Any, stored_request: bytes = b"") -> Snapshot:
     )
 
 
-def _member(node: Any) -> Member:
-    everything = _pairs(node.total)
+def _member(node: Any, unlisted: dict[str, float]) -> Member:
+    everything = {**unlisted, **_pairs(node.total)}
     in_gangs = {name: match[1] for name in everything if (match := _GANG_RESOURCE.fullmatch(name))}
     total = {name: amount for name, amount in everything.items() if name not in in_gangs}
     available = _pairs(node.available)
