@@ -64,6 +64,9 @@ class Findings:
         """Whether this value, or one that holds it, has an error. Checks that need it would only add noise."""
         return any(path[:length] in self._failed for length in range(1, len(path) + 1))
 
+    def is_from_flag(self, key: str) -> bool:
+        return self.places.get((key,), Place()).line == 0
+
     def spoil(self, path: KeyPath) -> None:
         """Count a value as failed, when its error was reported at another key."""
         self._failed.add(path)

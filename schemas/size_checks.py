@@ -117,7 +117,7 @@ def _check_reach(document: Document, findings: Findings) -> None:
         if document[key] > room:
             message = f"`{key}` is {document[key]}, but the `max_workers` settings leave room for only {room}"
             findings.warn((key,), "max_cut_off", message, f"Lower `{key}`, or raise a `max_workers`.")
-    if least < document["min_workers"] <= room:
+    if least < document["min_workers"] <= room and not findings.is_from_flag("min_workers"):
         floor = document["min_workers"]
         message = f"the top-level `min_workers` keeps {floor} running, where the node types ask for {least}"
         fix = "Ray ignores this key and Muster honours it. Move the number into a node type, or remove it."

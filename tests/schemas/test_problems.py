@@ -159,6 +159,10 @@ def test_a_converted_value_is_reported_where_it_was_written():
     assert (problem.path, problem.line, problem.column) == (path, 6, 7)
 
 
+def test_a_floor_from_the_command_line_is_meant():
+    assert checked(typed(), min_workers=2).problems == ()
+
+
 def test_a_misspelled_variable_is_noticed():
     assert [problem.code for problem in checked(AWS, variables={"N": "1"}).problems] == ["unused_variable"]
 
