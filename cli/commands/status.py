@@ -47,7 +47,7 @@ def status(file: ClusterFile, watch: bool, address: str | None, as_json: bool) -
 
 
 def _view(current: Status) -> RenderableType:
-    return status_view(current, time.time(), verbose=output.settings.verbose)
+    return status_view(current, time.time(), output.console(), verbose=output.settings.verbose)
 
 
 def _watch(statuses: Iterator[Status], as_json: bool) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from muster.cli.output import clean
@@ -27,19 +28,40 @@ from muster.constants import FULL_DISK_FRACTION
 from muster.model import DemandStatus, Failure, Status, Usage, WaitReason
 
 BAR_WIDTH = 24
-NODE_ROWS, NODE_GROUPS, RESOURCE_ROWS, DEMAND_ROWS, FAILURE_ROWS = 8, 3, 5, 3, 2
 RESOLVES_ITSELF = (WaitReason.FITS, WaitReason.STARTING)
 
 
-def status_view(status: Status, now: float, *, verbose: bool = False) -> RenderableType:
-    nodes = node_lines(status.nodes, now, room=NODE_ROWS, groups=NODE_GROUPS, verbose=verbose)
+class Room(NamedTuple):
+    """The most entries that each section shows."""
+
+    nodes: int
+    node_groups: int
+    resources: int
+    demands: int
+    failures: int
+
+
+ROOMS = (Room(16, 6, 8, 6, 4), Room(8, 3, 5, 3, 2), Room(4, 2, 4, 2, 1), Room(0, 1, 3, 1, 1))
+
+
+def status_view(status: Status, now: float, screen: Console, *, verbose: bool = False) -> RenderableType:
+    """As much as the screen's height allows, leaving two lines for the prompt."""
+    for room in ROOMS:
+        view = _sections(status, now, room, verbose)
+        if verbose or not screen.is_terminal or len(screen.render_lines(view)) <= screen.height - 2:
+            break
+    return view
+
+
+def _sections(status: Status, now: float, room: Room, verbose: bool) -> RenderableType:
+    nodes = node_lines(status.nodes, now, room=room.nodes, groups=room.node_groups, verbose=verbose)
     return stacked(
         [
             [_headline(status), *_warnings(status)],
             [heading("Nodes", joined([readiness(status.nodes), _held(status)]).plain), *nodes],
-            _usage(status, verbose),
-            demand_section(status.demands, verbose=verbose),
-            _failures(status.failures, now, verbose),
+            _usage(status, room.resources, verbose),
+            demand_section(status.demands, None if verbose else room.demands),
+            _failures(status.failures, now, room.failures, verbose),
             _monitor(status) if verbose else [],
         ]
     )
@@ -80,9 +102,9 @@ def _more(hidden: int) -> str:
     return f"{hidden:,} more with -v" if hidden > 0 else ""
 
 
-def _usage(status: Status, verbose: bool) -> list[RenderableType]:
+def _usage(status: Status, limit: int, verbose: bool) -> list[RenderableType]:
     names = sorted((name for name in status.resources if not words.is_internal(name)), key=words.resource_order)
-    shown = names if verbose else [name for name in names if _tells(name, status.resources[name])][:RESOURCE_ROWS]
+    shown = names if verbose else [name for name in names if _tells(name, status.resources[name])][:limit]
     rows = [_usage_row(name, status.resources[name]) for name in shown]
     lines: list[RenderableType] = [clipped(line) for line in aligned(rows, right=[2])]
     if status.requested:
@@ -104,15 +126,15 @@ def _usage_row(name: str, usage: Usage) -> list[Cell]:
     return [label, bar, f"{int(fraction * 100)}%", dim(words.usage(name, usage))]
 
 
-def demand_section(demands: Sequence[DemandStatus], *, verbose: bool = True) -> list[RenderableType]:
+def demand_section(demands: Sequence[DemandStatus], limit: int | None = None) -> list[RenderableType]:
     """What needs the user comes before what will resolve by itself."""
     ranked = sorted(demands, key=lambda demand: (demand.reason_code in RESOLVES_ITSELF, -demand.count))
-    shown = ranked if verbose else ranked[:DEMAND_ROWS]
+    shown = ranked[:limit]
     lines: list[RenderableType] = []
     for demand in shown:
         calm = demand.reason_code in RESOLVES_ITSELF
         code = cell(demand.reason_code.value, "cyan" if calm else "yellow")
-        if calm and not verbose:
+        if calm and limit is not None:
             lines.append(clipped(Text.assemble("  ", joined([_wanted(demand), code, dim(first_line(demand.reason))]))))
         else:
             lines += [indented(joined([_wanted(demand), code])), indented(dim(demand.reason), 4)]
@@ -132,9 +154,9 @@ def _wanted(demand: DemandStatus) -> str:
     return f"{who} of {what}" + (f" on {demand.labels}" if demand.labels else "")
 
 
-def _failures(failures: Sequence[Failure], now: float, verbose: bool) -> list[RenderableType]:
+def _failures(failures: Sequence[Failure], now: float, limit: int, verbose: bool) -> list[RenderableType]:
     groups = grouped(failures, lambda f: (f.code, f.type, f.message.replace(f.node, ""), f.command))
-    shown = groups if verbose else groups[:FAILURE_ROWS]
+    shown = groups if verbose else groups[:limit]
     rows = [(dim(f"{words.duration(now - same[0].time)} ago"), _failure(same, verbose)) for same in shown]
     return [heading("Recent failures", _more(len(groups) - len(shown))), indented(labelled(rows))] if rows else []
 

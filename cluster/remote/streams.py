@@ -52,8 +52,9 @@ class Relay:
                 failure = self._endings.get(timeout=RELAY_POLL_S)
             except queue.Empty:
                 # Asking is the one way to follow a resize that works on every system and thread.
-                if self._terminal and size != (size := self._terminal.size()):
-                    self._process.resize(size)
+                if self._terminal and (now := self._terminal.size()) != size:
+                    self._process.resize(now)
+                    size = now
                 continue
             if failure:
                 raise failure
