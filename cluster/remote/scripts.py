@@ -43,6 +43,7 @@ def endable(command: str, job: str) -> str:
     """Leaves its process id for `end`. The subshell keeps the command's own `exec` and traps apart from ours."""
     file = _pid_file(job)
     return (
+        "trap : INT; "  # an interactive bash reports 1, not 130, for a child that dies of Ctrl-C
         f"trap 'rm -f {file} {file}.end' EXIT; echo $$ 2>/dev/null >{file}; "
         f"[ -e {file}.end ] || (eval {shlex.quote(command)})"
     )

@@ -1,0 +1,206 @@
+"""exec, submit and attach, on nodes that are folders."""
+
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from muster.autoscaler.monitor.protocol import END_FILE
+from muster.cluster.remote.execute import launcher
+from tests.cli.world import ROOT, eventually, is_running
+from tests.needs import require
+
+pytestmark = pytest.mark.slow
+
+SLEEPER = "sh -c 'echo $$ > pid.new; mv pid.new pid; exec sleep 300'; touch carried-on"
+
+
+def pid_in(home):
+    eventually((home / "pid").exists)
+    return int((home / "pid").read_text())
+
+
+def test_streams_stay_apart_and_binary(muster, world):
+    data = bytes(range(256)) * 2000
+    result = muster("exec", world.config, "cat; echo oops >&2; exit 7 # comment", input=data)
+    assert (result.exit_code, result.stdout_bytes, result.stderr) == (7, data, "oops\n")
+
+
+def test_a_command_may_be_any_shell_text(muster, world):
+    command = "trap 'echo bye' EXIT\ncat <<'END'\nit's $HOME!\nEND"
+    assert muster("exec", world.config, command).stdout == "it's $HOME!\nbye\n"
+    assert muster("exec", world.config, "--", "echo", "a  b", "$HOME").stdout == "a  b $HOME\n"
+
+
+def test_one_node_or_all(muster, world):
+    assert muster("exec", world.config, "--node", "127.0.0.3", "pwd").stdout == f"{world.workers[1]}\n"
+    assert muster("exec", world.config, "--node", "n-9", "pwd").exit_code == 255
+    result = muster("exec", world.config, "--all-nodes", 'printf "%s" "${PWD##*/}"; exit ${PWD##*-}')
+    assert sorted(result.stdout.splitlines()) == ["head | n-0", "n-1  | n-1", "n-2  | n-2"]
+    assert result.exit_code == 2
+
+
+def test_an_unreachable_node_does_not_stop_the_others(muster, world):
+    shutil.rmtree(world.workers[0])
+    result = muster("exec", world.config, "--all-nodes", "echo hi")
+    assert (result.exit_code, result.stdout.count("hi")) == (255, 2)
+    assert "Failed on 1 of 3 nodes" in result.stderr
+
+
+@pytest.mark.parametrize(("number", "flags"), [(signal.SIGINT, []), (signal.SIGTERM, ["--all-nodes"])])
+def test_a_signal_ends_the_remote_command(world, number, flags):
+    homes = world.homes if flags else [world.head]
+    process = world.start("exec", f"trap '' HUP; {SLEEPER}", *flags)
+    pids = [pid_in(home) for home in homes]
+    process.send_signal(number)
+    assert process.communicate()[1].endswith(b"Interrupted.\n")
+    assert process.returncode == 128 + number
+    assert not any(map(is_running, pids))
+    assert not any((home / "carried-on").exists() for home in homes)
+
+
+def test_a_command_that_ignores_signals_is_killed(world):
+    process = world.start("exec", f"trap '' HUP TERM; {SLEEPER}")
+    pid = pid_in(world.head)
+    process.terminate()
+    process.communicate()
+    assert not is_running(pid)
+
+
+def test_a_closed_pipe_is_quiet(world):
+    with world.start("exec", "yes") as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_stop_ends_the_cluster_after_the_command(muster, world):
+    result = muster("exec", world.config, "--stop", f"ls {END_FILE} 2>/dev/null; cat; echo err >&2; exit 3", input="in")
+    assert (result.exit_code, result.stdout, result.stderr.splitlines()[0]) == (3, "in", "err")
+    assert (world.head / END_FILE).exists()
+
+
+def test_a_job_with_stop_outlives_the_laptop(world):
+    process = world.start(
+        "exec", "--stop", "touch began; until [ -e go ]; do sleep 0.05; done; seq 99999 && touch done"
+    )
+    eventually((world.head / "began").exists)
+    process.kill()
+    process.communicate()
+    (world.head / "go").touch()
+    eventually((world.head / END_FILE).exists)
+    assert (world.head / "done").exists()
+
+
+def test_submit_quotes_arguments(muster, world, tmp_path):
+    script = tmp_path / "my job.py"
+    script.write_text("import sys; print(sys.argv[1:]); sys.exit(4)")
+    result = muster("submit", world.config, script, "--", "a b", "$(id)", "--tmux", "")
+    assert (result.exit_code, result.stdout) == (4, "['a b', '$(id)', '--tmux', '']\n")
+
+
+@pytest.mark.parametrize("program", ["tmux", "screen"])
+def test_a_detached_job_says_where_its_output_goes(muster, world, program):
+    require(shutil.which(program), f"needs {program}")
+    from muster.cluster.api import Cluster
+
+    result = muster("exec", world.config, f"--{program}", "--stop", "echo $PWD; exit 5")
+    assert result.exit_code == 0, result.stderr
+    name = result.stderr.split("session ")[1].split()[0]
+    try:
+        eventually((world.head / END_FILE).exists)
+        log = world.head / result.stderr.split("output: ~/")[1].split()[0]
+        assert log.read_text() == f"{world.head}\n[exit code 5]\n"
+    finally:
+        with Cluster.from_file(world.config).handle.reach() as link:
+            ending = "kill-server" if program == "tmux" else f"-S {name} -X quit"
+            link.transport.run(f"{launcher(link, program)} {ending}")
+
+
+def test_a_forwarded_port(world):
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_server(("127.0.0.1", 0)) as taken:
+        local = taken.getsockname()[1]
+        ports = f"{local}:{server.getsockname()[1]}"
+        assert b"already in use" in world.start("exec", "true", "-p", ports).communicate()[1]
+        taken.close()
+        process = world.start("exec", "cat", "-p", ports, stdin=subprocess.PIPE)
+        process.stderr.readline()
+        with socket.create_connection(("127.0.0.1", local), 30) as near:
+            near.sendall(b"ping")
+            near.shutdown(socket.SHUT_WR)
+            with server.accept()[0] as far:
+                far.sendall(far.makefile("rb").read().upper())
+            assert near.makefile("rb").read() == b"PING"
+        process.communicate()
+    assert process.returncode == 0
+
+
+class Window:
+    """A real terminal."""
+
+    def __init__(self, line):
+        self.server = ["tmux", "-L", f"muster-test-{os.getpid()}-{id(self)}", "-f", os.devnull]
+        self.tmux("new-session", "-d", "-x", "90", "-y", "30", "-c", str(ROOT), "bash", "-c", line)
+
+    def tmux(self, *arguments):
+        return subprocess.run([*self.server, *arguments], capture_output=True, text=True).stdout
+
+    def type(self, *keys):
+        self.tmux("send-keys", *keys)
+
+    def shows(self, text):
+        return eventually(lambda: text in self.tmux("capture-pane", "-p", "-J"))
+
+
+@pytest.fixture
+def window(world, monkeypatch):
+    require(shutil.which("tmux") and sys.platform != "win32", "needs tmux")
+    monkeypatch.setenv("SHELL", "/bin/bash")
+    opened = []
+
+    def open_window(*arguments):
+        line = shlex.join(world.argv(*arguments))
+        opened.append(Window(f'was=$(stty -g); {line}; echo "code $? $([ $was = $(stty -g) ] && echo sane)"; read'))
+        return opened[-1]
+
+    yield open_window
+    for each in opened:
+        each.tmux("kill-server")
+
+
+def test_attach_is_a_real_terminal(world, window):
+    terminal = window("attach")
+    terminal.shows("node>")
+    terminal.tmux("resize-window", "-x", "101", "-y", "33")
+    terminal.type('until [ "$(stty size)" = "33 101" ]; do sleep 0.1; done; echo re""sized', "Enter")
+    terminal.shows("resized")
+    terminal.type(SLEEPER.partition("; touch")[0], "Enter")
+    pid = pid_in(world.head)
+    terminal.type("C-c")
+    eventually(lambda: not is_running(pid))
+    terminal.type("exit 9", "Enter")
+    assert terminal.shows("code 9 sane")
+
+
+def test_attach_joins_the_same_tmux_session_again(world, window):
+    first = window("attach", "--tmux")
+    first.shows("[0]")
+    first.type("echo $((6 * 7))-here", "Enter")
+    first.shows("42-here")
+    second = window("attach", "--tmux")
+    second.shows("42-here")
+    second.type("exit", "Enter")
+    assert first.shows("code 0 sane")
+
+
+def test_ctrl_c_reaches_exec_on_a_terminal(world, window):
+    terminal = window("exec", SLEEPER)
+    pid = pid_in(world.head)
+    terminal.type("C-c")
+    terminal.shows("code 130 sane")
+    assert not is_running(pid)

@@ -1,0 +1,228 @@
+"""Copying, logs, addresses and dumps."""
+
+import dataclasses
+import os
+import shutil
+import socket
+import subprocess
+import tarfile
+import threading
+
+import pytest
+
+from muster import records
+from muster.autoscaler.monitor.protocol import BULLETIN_FILE, SECRETS_FILE, SYNC_FILE, Bulletin, Secrets
+from muster.cluster.api import Cluster
+from muster.cluster.remote import copy, reconnect, tail_script
+from muster.cluster.remote.logs import monitor_log
+from muster.cluster.remote.redact import redact
+from muster.errors import Obstacle, Unreachable
+from muster.model import Instance, Power, Role, Status
+from muster.updater.paths import MONITOR_LOG, NODE_LOGS_DIR, SETUP_LOG
+from tests.cli.world import CONFIG, eventually
+from tests.needs import require
+
+AWS = "cluster_name: demo\nprovider: {type: aws, region: us-west-2}\n"
+HEAD = Instance(
+    "i-h", Role.HEAD, "h", Power.RUNNING, private_ip="10.0.0.1", public_ip="203.0.113.1", host_key="ssh-ed25519 H"
+)
+WORKER = dataclasses.replace(HEAD, id="i-w", role=Role.WORKER, private_ip="10.0.0.2", public_ip=None)
+KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nb3BlbnNzaC1rZXk\n-----END OPENSSH PRIVATE KEY-----"
+SECRETS = Secrets("a1" * 32, "b2" * 32, KEY, "ssh-ed25519 P")
+
+
+def test_addresses_follow_the_file_and_are_never_made_up(muster, world):
+    world.config.write_text(AWS)
+    world.list([HEAD, WORKER])
+    assert muster("get-head-ip", world.config).stdout == "203.0.113.1\n"
+    workers = muster("get-worker-ips", world.config)
+    assert (workers.stdout, "1 worker with no address" in workers.stderr) == ("", True)
+    world.config.write_text(AWS.replace("}", ", use_internal_ips: true}"))
+    assert muster("get-worker-ips", world.config).stdout == "10.0.0.2\n"
+    world.list([])
+    assert [muster(name, world.config).exit_code for name in ("get-head-ip", "get-worker-ips")] == [5, 5]
+
+
+def test_openssh_reads_the_entries(muster, world, tmp_path, monkeypatch):
+    require(shutil.which("ssh"), "needs OpenSSH")
+    monkeypatch.setenv("MUSTER_HOME", str(tmp_path / "with space"))
+    world.config.write_text(AWS)
+    world.list([HEAD, WORKER])
+    (tmp_path / "ssh").write_text(muster("ssh-config", world.config).stdout)
+    read = subprocess.run(["ssh", "-G", "-F", tmp_path / "ssh", "demo-i-w"], capture_output=True, text=True).stdout
+    known = tmp_path / "with space/us-west-2/demo/known_hosts"
+    wanted = {"hostname 10.0.0.2", "proxyjump demo", "hostkeyalias i-w", f"userknownhostsfile {known}"}
+    assert {*wanted, "stricthostkeychecking true"} <= set(read.splitlines())
+    assert known.read_text() == "i-h ssh-ed25519 H\ni-w ssh-ed25519 H\n"
+
+
+def test_logs_come_from_the_node_or_else_from_the_head(muster, world):
+    (world.head / SETUP_LOG).write_bytes(b"\x1b[2Jhead \xff\n")
+    (world.workers[0] / SETUP_LOG).write_text("its own")
+    for name in ("n-1", "n-7"):
+        (world.head / NODE_LOGS_DIR / f"{name}.log").write_text("the copy\n")
+    shown = [muster("logs", world.config, name).stdout for name in ("head", "n-1", "n-7")]
+    assert shown == ["head \ufffd\n", "its own\n", "the copy\n"]
+    missing = muster("logs", world.config, "../../agent/setup")
+    assert (missing.exit_code, "n-7" in missing.stderr) == (2, True)
+
+
+def rotate(log):
+    for number in (2, 1):
+        if os.path.exists(f"{log}.{number}"):
+            os.replace(f"{log}.{number}", f"{log}.{number + 1}")
+    os.replace(log, f"{log}.1")
+    log.touch()
+
+
+def append(log, text):
+    with log.open("a") as file:
+        file.write(text)
+
+
+def test_a_position_survives_rotations_and_half_written_lines(tmp_path):
+    log = tmp_path / "log"
+    append(log, "one\ntw")
+    [(position, line)] = tail_script.lines_after(str(log), tail_script.START)
+    assert line == b"one\n"
+    for text in ("o\n", "three\n"):
+        append(log, text)
+        rotate(log)
+    append(log, "four\n")
+    assert [line for _, line in tail_script.lines_after(str(log), position)] == [b"two\n", b"three\n", b"four\n"]
+
+
+@pytest.mark.parametrize(("lines", "shown"), [(0, ""), (3, "b\n\nc d\n"), (100, "a\nb\n\nc d\n")])
+def test_monitor_starts_so_many_lines_back(muster, world, lines, shown):
+    append(world.head / MONITOR_LOG, "a\nb\n")
+    rotate(world.head / MONITOR_LOG)
+    append(world.head / MONITOR_LOG, "\nc d\n")
+    result = muster("monitor", world.config, "--no-follow", "--lines", lines)
+    assert (result.exit_code, result.stdout) == (0, shown)
+
+
+@pytest.mark.slow
+def test_monitor_reconnects_without_repeating_or_losing_a_line(world, monkeypatch):
+    monkeypatch.setattr(reconnect, "RECONNECT_PAUSE_S", 0)
+    log, seen = world.head / MONITOR_LOG, []
+    append(log, "0\n1\n2\n")
+
+    def take(line):
+        seen.append(int(line))
+        if line == b"1":
+            rotate(log)
+            append(log, "3\n")
+            raise Unreachable("Dropped.", obstacle=Obstacle.DROPPED)
+        if line == b"3":
+            append(log, "4\n")
+            rotate(log)
+            append(log, "5\n")
+        if line == b"5":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        monitor_log(Cluster.from_file(world.config).handle, take, lines=2, follow=True)
+    assert seen == [1, 2, 3, 4, 5]
+
+
+@pytest.fixture
+def app(world):
+    folder = world.folder / "app"
+    folder.mkdir()
+    (folder / "main.py").write_text("one")
+    world.config.write_text(CONFIG + f"file_mounts: {{'~/app': '{folder}'}}\nrsync_exclude: ['*.bin']\n")
+    return folder
+
+
+@pytest.mark.slow
+def test_paths_go_up_and_come_down(muster, world, app):
+    assert muster("rsync-up", world.config, f"{app}/", "~/code", "-A").exit_code == 0
+    assert [(home / "code/main.py").read_text() for home in world.homes] == ["one"] * 3
+    assert muster("rsync-down", world.config, "~/code", world.folder / "new/back/").exit_code == 0
+    assert (world.folder / "new/back/code/main.py").exists()
+    assert muster("rsync-up", world.config, app).exit_code == 2
+    (world.head / "code/model.bin").write_text("weights")
+    copy.fetch(Cluster.from_file(world.config).handle, "~/code/", str(world.folder / "results"))
+    assert (world.folder / "results/model.bin").read_text() == "weights"
+
+
+@pytest.mark.slow
+def test_mounts_go_to_the_head_and_the_monitor_is_awaited(muster, world, app):
+    def monitor():
+        eventually((world.head / SYNC_FILE).exists)
+        word = (world.head / SYNC_FILE).read_text().strip()
+        records.write_private(world.head / BULLETIN_FILE, records.dumps(Bulletin(Status("demo", True), synced=word)))
+
+    threading.Thread(target=monitor, daemon=True).start()
+    assert muster("rsync-up", world.config).exit_code == 0
+    (world.head / "app/main.py").write_text("edited there")
+    assert muster("rsync-down", world.config).exit_code == 0
+    assert (app / "main.py").read_text() == "edited there"
+
+
+@pytest.mark.slow
+def test_a_dead_monitor_is_not_taken_for_success(muster, world, app, monkeypatch):
+    monkeypatch.setattr(copy, "MONITOR_START_DEADLINE_S", 0)
+    result = muster("rsync-up", world.config)
+    assert (result.exit_code, "the workers do not" in result.stderr) == (4, True)
+
+
+@pytest.mark.slow
+def test_dashboard_tells_the_token_and_tunnels(world):
+    (world.head / SECRETS_FILE).write_bytes(records.dumps(SECRETS))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        process = world.start("dashboard", "-p", port, "--remote-port", server.getsockname()[1])
+        try:
+            assert f"localhost:{port}".encode() in process.stdout.readline()
+            assert SECRETS.token.encode() in process.stdout.readline()
+            with socket.create_connection(("127.0.0.1", port), 30) as near, server.accept()[0] as far:
+                far.sendall(b"!")
+                assert near.recv(1) == b"!"
+        finally:
+            process.terminate()
+            process.communicate()
+    assert process.returncode == 143
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export HF_TOKEN=hunter2x",
+        "AWS_SECRET_ACCESS_KEY='a hunter2x'",
+        '{"api_key": "hunter2x"}',
+        r'{"command": "login PASSWORD=\"a hunter2x\""}',
+        "ray start --redis-password hunter2x",
+        "aws configure set aws_secret_access_key hunter2x",
+        "git clone https://me:hunter2x@example.com/a.git",
+        "Authorization: Bearer hunter2x",
+        "ghp_hunter2xhunter2xhunter2x",
+        KEY.replace("b3Bl", "hunter2x"),
+        KEY.replace("b3Bl", "hunter2x")[:50],
+    ],
+)
+def test_what_looks_like_a_secret_is_redacted(line):
+    assert b"hunter2x" not in redact(line.encode(), [])
+
+
+def test_ordinary_lines_are_not_redacted():
+    line = b"Installing tokenizers==0.19 from https://example.com/simple; the token is valid"
+    assert redact(line, ["", "Installing"[:4]]) == line
+
+
+@pytest.mark.slow
+def test_a_dump_has_every_nodes_logs_and_no_secret(muster, world):
+    (world.head / SECRETS_FILE).write_bytes(records.dumps(SECRETS))
+    for home in world.homes:
+        (home / SETUP_LOG).write_text(f"step one {SECRETS.token} {SECRETS.uplink}\n{KEY}\n")
+    (world.head / "tmp/ray/session_latest/logs").mkdir(parents=True)
+    (world.head / "tmp/ray/session_latest/logs/raylet.out").write_text("raylet")
+    shutil.rmtree(world.workers[1])
+    result = muster("cluster-dump", world.config, "-o", world.folder / "d.tgz", "--no-pip")
+    assert (result.exit_code, "warning: n-2" in result.stderr) == (0, True)
+    with tarfile.open(world.folder / "d.tgz") as tar:
+        files = {entry.name: tar.extractfile(entry).read().decode() for entry in tar}
+    assert files["worker-n-1/muster/agent/setup.log"] == "step one [redacted] [redacted]\n[redacted]\n"
+    assert files["head-n-0/ray/logs/raylet.out"] == "raylet"
+    assert not any(SECRETS.token in content or "secrets.json" in name for name, content in files.items())

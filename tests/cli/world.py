@@ -1,0 +1,74 @@
+"""A cluster of folders behind the real command line: `python -m tests.cli.world ARGUMENTS`."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from muster import records
+from muster.model import Instance, Power, Role
+
+ROOT = Path(__file__).parents[2]
+CONFIG = "cluster_name: demo\nprovider: {type: embedded}\n"
+
+
+class Listed:
+    """Stands in for a provider."""
+
+    def __init__(self, config, folder):
+        self.file = Path(os.environ["TEST_INSTANCES"])
+
+    def list_instances(self):
+        return list(records.loads(tuple[Instance, ...], self.file.read_bytes()))
+
+
+class World:
+    def __init__(self, folder):
+        self.folder = folder
+        self.config = folder / "cluster.yaml"
+        self.config.write_text(CONFIG)
+        self.listing = folder / "instances.json"
+        self.head, *self.workers = self.homes = [folder / name for name in ("n-0", "n-1", "n-2")]
+        for home in self.homes:
+            (home / ".muster/monitor/nodes").mkdir(parents=True)
+            (home / ".muster/agent").mkdir()
+            (home / ".bashrc").write_text(
+                f'export PATH="{Path(sys.executable).parent}:$PATH" RAY_TMPDIR="$HOME/tmp" PS1="node> "\n'
+            )
+        roles = [Role.HEAD, Role.WORKER, Role.WORKER]
+        self.list(
+            Instance(home.name, role, "cpu", Power.RUNNING, private_ip=f"127.0.0.{n + 1}", home=str(home))
+            for n, (home, role) in enumerate(zip(self.homes, roles, strict=True))
+        )
+
+    def list(self, instances):
+        self.listing.write_bytes(records.dumps(list(instances)))
+
+    def argv(self, command, *arguments):
+        return [sys.executable, "-m", "tests.cli.world", command, str(self.config), *map(str, arguments)]
+
+    def start(self, *arguments, **options):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(self.argv(*arguments), cwd=ROOT, **{**streams, **options})
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+if __name__ == "__main__":
+    from muster.cli.main import main
+    from muster.cluster import handle
+
+    handle.open_provider = Listed
+    main()
