@@ -18,14 +18,9 @@ from muster.providers.base import BakedImage
 def image_tags(fleet: Fleet, instance_id: str, base_image: str, last_fingerprint: str, steps: int) -> dict[str, str]:
     """A default image is recorded by its kind too, which outlasts its id."""
     pins = images.pins_of(instance for instance in fleet.members() if instance.id == instance_id)
-    kinds = {
-        names.TAG_BASE_KIND: kind for kind, image in pins.items() if image == base_image and kind in images.DEFAULTS
-    }
-    return kinds | {
-        names.TAG_BASE_IMAGE: base_image,
-        names.TAG_LAST_STEP: last_fingerprint,
-        names.TAG_STEPS: str(steps),
-    }
+    tags = {names.TAG_BASE_IMAGE: base_image, names.TAG_LAST_STEP: last_fingerprint, names.TAG_STEPS: str(steps)}
+    kind = next((kind for kind in images.DEFAULTS if pins.get(kind) == base_image), None)
+    return tags | ({names.TAG_BASE_KIND: kind} if kind else {})
 
 
 def create_image(

@@ -30,6 +30,8 @@ BAD_CREDENTIALS = frozenset(
         "UnrecognizedClientException",
     }
 )
+NO_CREDENTIALS = "NoCredentials"  # Muster's own, for a call that was never sent
+NOT_SIGNED_IN = BAD_CREDENTIALS | {NO_CREDENTIALS}
 
 UNKNOWN_INSTANCE = "InvalidInstanceID.NotFound"
 UNKNOWN_GROUP = "InvalidGroup.NotFound"

@@ -27,6 +27,12 @@ def mappings(settings: Mapping[str, Any], image: Image, disk_gb: int | None) -> 
         if size:
             # The user did not choose a default image, so its size is not theirs to allow for.
             volume["VolumeSize"] = max(size, least) if image.default_kind else size
+    named = {mapping.get("DeviceName") for mapping in result}
+    result += [
+        {"DeviceName": device, "Ebs": {"VolumeSize": size}}
+        for device, size in image.volumes_gb.items()
+        if size and device not in named  # or the image would decide whether they outlive the node
+    ]
     for mapping in result:
         if "Ebs" in mapping:
             mapping["Ebs"].setdefault("DeleteOnTermination", True)

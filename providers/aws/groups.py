@@ -105,6 +105,12 @@ def ensure_group(aws: Aws, config: ClusterConfig, found: GroupFound, peers: Coll
     return group.id
 
 
+def allow_efa(aws: Aws, group_id: str) -> None:
+    """EFA's traffic is not IP, so the usual outbound rule for every address does not cover it."""
+    members = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group_id}]}
+    _change(aws, "ec2:AuthorizeSecurityGroupEgress", codes.DUPLICATE_RULE, group_id, [members])
+
+
 def _create(aws: Aws, config: ClusterConfig, group: GroupFound) -> GroupFound:
     reply = aws.call_unless(
         [codes.DUPLICATE_GROUP],

@@ -150,7 +150,7 @@ def _split(call: Callable[[list[str]], object], ids: list[str]) -> dict[str, Clo
     try:
         call(ids)
     except CloudRefused as error:
-        if len(ids) == 1 or _code(error) in ("", "NoCredentials", *codes.BAD_CREDENTIALS):
+        if len(ids) == 1 or _code(error) in ("", *codes.NOT_SIGNED_IN):
             return dict.fromkeys(ids, error)
         if _code(error) == codes.UNKNOWN_INSTANCE and all(instance_id in error.message for instance_id in ids):
             return dict.fromkeys(ids, error)

@@ -6,7 +6,7 @@ import dataclasses
 import time
 
 from muster.constants import AWS_NEW_ID_S, AWS_NEW_PROFILE_S, AWS_NEW_RESOURCE_S, AWS_REPLAYS
-from muster.errors import CloudUnavailable, Remedy
+from muster.errors import CloudUnavailable
 from muster.model import Instance
 from muster.providers.aws import codes
 from muster.providers.aws.codes import Refusal
@@ -50,8 +50,7 @@ def _send(aws: Aws, launching: Launching, order: LaunchOrder, request: Json) -> 
 
 def _precedes_token_check(refusal: Refusal) -> bool:
     """Such a refusal of a replay says nothing of what the first request did."""
-    code = refusal.cloud_code
-    return codes.remedy_for(code) is Remedy.NONE and code in ("NoCredentials", *codes.BAD_CREDENTIALS)
+    return refusal.cloud_code in codes.NOT_SIGNED_IN
 
 
 def _patience(refusal: Refusal, launching: Launching, order: LaunchOrder, request: Json) -> float:

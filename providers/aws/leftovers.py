@@ -35,14 +35,15 @@ class Item:
 def to_item(kind: Kind, row: Json, id_key: str, name: str = "") -> Item:
     tags = names.tags_of(row)
     made = row["CreateTime"].timestamp() if "CreateTime" in row else 0.0
+    is_lock = kind == "key pair" and names.TAG_EXPIRES in tags
     return Item(
-        kind="lock" if names.TAG_EXPIRES in tags else kind,
+        kind="lock" if is_lock else kind,
         id=row[id_key],
         name=name,
         cluster=tags.get(TAG_CLUSTER, ""),
         created_at=names.number(tags, names.TAG_CREATED) or made,
         size_gb=row.get("Size") or row.get("VolumeSize") or 0,
-        expires_at=names.number(tags, names.TAG_EXPIRES),
+        expires_at=names.number(tags, names.TAG_EXPIRES) if is_lock else 0.0,
         keep=names.TAG_KEEP in tags,
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from muster.model import Problem
 from muster.providers.aws import codes
@@ -28,7 +28,7 @@ class Subnet:
 class Place:
     subnets: tuple[Subnet, ...] = ()  # best first
     ask_public_ip: tuple[str, ...] = ()
-    problems: tuple[Problem, ...] = field(default=())
+    problems: tuple[Problem, ...] = ()
 
 
 def read_subnets(aws: Aws) -> list[Subnet]:

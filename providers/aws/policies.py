@@ -9,7 +9,7 @@ from typing import Any
 from muster.constants import TAG_CLUSTER, TAG_ROLE
 from muster.model import Market, Role
 from muster.providers.aws import names
-from muster.providers.aws.recipes import HEAD, launched_types
+from muster.providers.aws.recipes import HEAD, launched_types, uses_efa
 from muster.schemas.config import ClusterConfig, NodeType
 
 Statement = dict[str, Any]
@@ -94,12 +94,19 @@ def user_policy(config: ClusterConfig) -> dict[str, Any]:
         *_parameters(scope, kinds),
         *_launching(scope, kinds, ("*",), {}),
         *_running(scope),
-        *_resources(scope),
+        *_resources(scope, kinds),
         *_baking(scope),
         *_roles(scope, config),
         *_spot(scope, kinds),
     ]
-    return _document(statements)
+    return _document(_compact(statements, scope))
+
+
+def _compact(statements: list[Statement], scope: _Scope) -> list[Statement]:
+    """Join all that is allowed on the cluster's own resources: a managed policy holds only 6,144 characters."""
+    own = [one for one in statements if one.get("Condition") == {"StringEquals": scope.tagged}]
+    actions, resources = (sorted({name for one in own for name in one[key]}) for key in ("Action", "Resource"))
+    return [*(one for one in statements if one not in own), _allow("ChangeOwn", actions, resources, scope.tagged)]
 
 
 def needs_worker_profile(config: ClusterConfig) -> bool:
@@ -124,7 +131,24 @@ def _launching(
         _allow("Launch", _ec2("RunInstances"), made, scope.tagging | dict(also)),
         _allow("LaunchFrom", _ec2("RunInstances"), scope.ec2(*dict.fromkeys(inputs))),
         _allow("TagAtLaunch", _ec2("CreateTags"), made, {"ec2:CreateAction": "RunInstances"}),
+        *_encrypting(scope, kinds),
     ]
+
+
+def _encrypting(scope: _Scope, kinds: Sequence[NodeType]) -> list[Statement]:
+    """Without the use of a volume's key, EC2 accepts a launch and then ends the instance."""
+    volumes = [one.get("Ebs", {}) for kind in kinds for one in kind.node_config.get("BlockDeviceMappings") or ()]
+    keys = {_key_arn(scope, volume["KmsKeyId"]) for volume in volumes if volume.get("KmsKeyId")}
+    actions = ["CreateGrant", "Decrypt", "DescribeKey", "GenerateDataKeyWithoutPlaintext", "ReEncrypt*"]
+    through_ec2 = {"kms:ViaService": f"ec2.{scope.region}.amazonaws.com"}
+    return [_allow("Encrypt", [f"kms:{action}" for action in actions], sorted(keys), through_ec2)] if keys else []
+
+
+def _key_arn(scope: _Scope, key: str) -> str:
+    """A policy cannot name a key by its alias."""
+    if ":key/" in key:
+        return key
+    return f"arn:{scope.partition}:kms:{scope.region}:{scope.account}:key/{'*' if 'alias/' in key else key}"
 
 
 def _running(scope: _Scope) -> list[Statement]:
@@ -141,14 +165,17 @@ def _retagging(name: str, resources: list[str], scope: _Scope, *keys: str) -> St
     return statement
 
 
-def _resources(scope: _Scope) -> list[Statement]:
+def _resources(scope: _Scope, kinds: Sequence[NodeType]) -> list[Statement]:
     made = scope.ec2("key-pair", "security-group")
     makes = ["CreateSecurityGroup", "ImportKeyPair"]
-    changes = ["AuthorizeSecurityGroupIngress", "RevokeSecurityGroupIngress", "DeleteSecurityGroup"]
-    changes += ["DeleteKeyPair", "DeleteVolume"]
+    rules = ["AuthorizeSecurityGroupIngress"]
+    if any(uses_efa(kind.node_config) or "LaunchTemplate" in kind.node_config for kind in kinds):
+        rules.append("AuthorizeSecurityGroupEgress")
+    changes = [*rules, "RevokeSecurityGroupIngress", "DeleteSecurityGroup", "DeleteKeyPair", "DeleteVolume"]
     return [
         _allow("Make", _ec2(*makes), made, scope.tagging),
         _allow("MakeIn", _ec2("CreateSecurityGroup"), scope.ec2("vpc")),
+        _allow("MakeRules", _ec2(*rules), scope.ec2("security-group-rule")),
         _allow("TagAtCreation", _ec2("CreateTags"), made, {"ec2:CreateAction": makes}),
         _retagging("RenewLock", scope.ec2("key-pair"), scope, names.TAG_EXPIRES),
         _allow("ChangeOwn", _ec2(*changes), made + scope.ec2("volume"), scope.tagged),

@@ -13,8 +13,13 @@ from muster.schemas.config import ClusterConfig
 
 def prepare(aws: Aws, config: ClusterConfig, found: Surveyed, login_key: str) -> Launching:
     def make_group() -> str:
+        if found.group is None:
+            return ""
         peers = {group for recipe in found.recipes.values() for group in recipe.groups}
-        return groups.ensure_group(aws, config, found.group, peers) if found.group else ""
+        group_id = groups.ensure_group(aws, config, found.group, peers)
+        if found.group.ours and found.efa:
+            groups.allow_efa(aws, group_id)
+        return group_id
 
     def make_key() -> None:
         if found.key:

@@ -14,7 +14,7 @@ from muster.model import Market
 from muster.providers.aws import names
 from muster.providers.aws.cache import Cache
 from muster.providers.aws.pacing import spawn
-from muster.providers.aws.session import Aws, filters
+from muster.providers.aws.session import Aws
 from muster.providers.base import Offering, Prices, Supply, price_key
 
 _UNKNOWN = 0.0  # cached for a while too, so that a denial is not asked for again on every run
@@ -56,7 +56,7 @@ def _spot(aws: Aws, types: Collection[str]) -> dict[str, float]:
         "SpotPriceHistory",
         "price",
         InstanceTypes=sorted(types),
-        Filters=filters({"product-description": ("Linux/UNIX", "Linux/UNIX (Amazon VPC)")}),
+        ProductDescriptions=["Linux/UNIX"],
         StartTime=datetime.fromtimestamp(aws.now(), timezone.utc),
     )
     return {

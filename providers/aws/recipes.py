@@ -89,6 +89,7 @@ class Surveyed:
     worker_profile: ProfileFound | None = None
     passed_roles: tuple[str, ...] = ()  # of the instance profiles that the file gives to workers
     spot: bool = False
+    efa: bool = False
     version: int = 1
 
 
@@ -123,3 +124,7 @@ class Wish:
 def launched_types(config: ClusterConfig) -> dict[str, NodeType]:
     """What can ever be launched, by the key of its recipe."""
     return {HEAD: config.node_types[config.head_type]} | {kind.name: kind for kind in config.worker_types}
+
+
+def uses_efa(settings: Mapping[str, Any]) -> bool:
+    return any(entry.get("InterfaceType", "").startswith("efa") for entry in settings.get("NetworkInterfaces") or ())

@@ -158,7 +158,7 @@ class Aws:
             self._start_over()
             return CloudUnavailable(f"The head has no AWS credentials yet ({why})", "`muster up` attaches its role.")
         text = f"No usable AWS credentials or settings ({why})"
-        return Refusal(text, codes.CREDENTIALS_HINT, cloud_code="NoCredentials")
+        return Refusal(text, codes.CREDENTIALS_HINT, cloud_code=codes.NO_CREDENTIALS)
 
     def _start_over(self) -> None:
         with self._lock:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from muster.model import Instance, Market, Problem, Role
 from muster.providers.aws import disks, groups, iam, images, keys, network, reading, supplies
 from muster.providers.aws.cache import Cache
-from muster.providers.aws.recipes import HEAD, GroupFound, Image, Recipe, Surveyed, Wish
+from muster.providers.aws.recipes import HEAD, GroupFound, Image, Recipe, Surveyed, Wish, uses_efa
 from muster.providers.aws.session import Aws
 from muster.providers.base import BakedImage, Supply, Survey
 from muster.records import to_plain
@@ -58,6 +58,7 @@ class _Judge:
             head_profile=self.found.own_profiles.get(Role.HEAD),
             worker_profile=self.found.own_profiles.get(Role.WORKER),
             passed_roles=self._passed_roles(),
+            efa=any(uses_efa(wish.settings) for wish in self.wishes.values()),
             spot=any(wish.market is Market.SPOT for wish in self.wishes.values()),
         )
         return Survey(

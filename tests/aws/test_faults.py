@@ -1,0 +1,213 @@
+"""What the provider does when AWS refuses, lags or says nothing."""
+
+import pytest
+from botocore import exceptions
+from botocore.stub import Stubber
+
+from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
+from muster.model import Instance, Market, Power, Role
+from muster.providers.aws import codes, iam, prices
+from muster.providers.aws.cache import Cache
+from muster.providers.aws.instances import Fleet, to_instance
+from muster.providers.aws.launch import launch
+from muster.providers.aws.pacing import Buckets
+from muster.providers.aws.request import build_request
+from muster.providers.aws.session import Aws
+from muster.providers.base import Offering, Supply
+from tests.aws.samples import REGION, Scripted, config, error, launching, order, row
+
+LAUNCHED = {"Instances": [row("i-1")]}
+LOST = error("InternalError", status=500)
+
+
+def run(aws, profile=""):
+    request = build_request(config(), launching(), order(), profile)
+    return launch(aws, Fleet(aws, "demo"), launching(), order(), request)
+
+
+def listing(*rows, **more):
+    return {"Reservations": [{"Instances": list(rows)}], **more}
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "remedy"),
+    [
+        ("InsufficientInstanceCapacity", 500, Remedy.OTHER_POOL),
+        ("InsufficientVolumeCapacity", 503, Remedy.OTHER_POOL),
+        ("Unsupported", 400, Remedy.OTHER_POOL),
+        ("InsufficientFreeAddressesInSubnet", 400, Remedy.OTHER_SUBNET),
+        ("VcpuLimitExceeded", 400, Remedy.SMALLER),
+        ("MaxSpotInstanceCountExceeded", 400, Remedy.ON_DEMAND),
+        ("AuthFailure.ServiceLinkedRoleCreationNotPermitted", 403, Remedy.ON_DEMAND),
+        ("InvalidParameterValue", 400, Remedy.NONE),
+        ("UnauthorizedOperation", 403, Remedy.NONE),
+    ],
+)
+def test_a_definite_refusal_is_not_repeated(code, status, remedy):
+    aws = Scripted(RunInstances=[error(code, status=status)])
+    with pytest.raises(LaunchRefused) as caught:
+        run(aws)
+    assert (caught.value.remedy, caught.value.cloud_code, len(aws.calls)) == (remedy, code, 1)
+
+
+def test_a_denial_names_the_permission():
+    assert "ec2:Test" in error("UnauthorizedOperation").message
+    said = "User: x is not authorized to perform: iam:PassRole on y. Encoded authorization failure message: zzz"
+    message = error("UnauthorizedOperation", said).message
+    assert "permission iam:PassRole" in message
+    assert "zzz" not in message
+
+
+def test_a_launch_is_replayed_unchanged():
+    aws = Scripted(RunInstances=[LOST, error("RequestLimitExceeded", status=503), error(codes.UNKNOWN_GROUP), LAUNCHED])
+    [instance] = run(aws)
+    assert (instance.id, instance.node_type, instance.launch_token) == ("i-1", "cpu", "token-1")
+    assert aws.calls == [aws.calls[0]] * 4
+
+
+@pytest.mark.parametrize("answers", [[LOST], [error("Unheard", status=502)], [LOST, error("RequestExpired")]])
+def test_a_launch_of_unknown_outcome_is_never_called_refused(answers):
+    with pytest.raises(CloudUnavailable):
+        run(Scripted(RunInstances=list(answers)))
+
+
+def test_only_our_own_profile_is_waited_for():
+    unknown = error("InvalidParameterValue", "Invalid IAM Instance Profile name")
+    assert run(Scripted(RunInstances=[unknown, unknown, LAUNCHED]), "hp")
+    with pytest.raises(LaunchRefused):
+        run(Scripted(RunInstances=[unknown, LAUNCHED]), "theirs")
+
+
+def test_a_reused_token_is_looked_up():
+    aws = Scripted(RunInstances=[error(codes.TOKEN_REUSED)], DescribeInstances=[listing(), listing(row("i-7"))])
+    assert [instance.id for instance in run(aws)] == ["i-7"]
+    aws = Scripted(RunInstances=[error(codes.TOKEN_SPENT)], DescribeInstances=[listing(row("i-7", "terminated"))])
+    assert run(aws) == []
+
+
+def test_listing_follows_empty_pages_and_checks_the_name():
+    pages = [listing(NextToken="more"), listing(row("i-1"), row("i-2", cluster="demo2"))]
+    assert [instance.id for instance in Fleet(Scripted(DescribeInstances=pages), "demo").members()] == ["i-1"]
+
+
+@pytest.mark.parametrize(
+    ("code", "told"), [("Server.SpotInstanceTermination", True), ("Client.UserInitiatedShutdown", False)]
+)
+def test_end_reason(code, told):
+    assert bool(to_instance(row("i-1", "terminated") | {"StateReason": {"Code": code}}).end_reason) is told
+
+
+def test_terminate_ends_all_that_it_can():
+    ended = []
+
+    def terminate(InstanceIds):
+        if "i-protected" in InstanceIds:
+            return error("OperationNotPermitted")
+        if "i-long-gone" in InstanceIds:
+            return error(codes.UNKNOWN_INSTANCE)
+        return ended.extend(InstanceIds)
+
+    with pytest.raises(CloudRefused, match="terminate i-protected:"):
+        Fleet(Scripted(TerminateInstances=terminate), "demo").terminate(["i-1", "i-protected", "i-long-gone", "i-2"])
+    assert ended == ["i-1", "i-2"]
+
+
+def test_an_unknown_id_that_was_just_launched_has_not_ended():
+    fleet = Fleet(Scripted(TerminateInstances=[error(codes.UNKNOWN_INSTANCE)]), "demo")
+    fleet.note_launched(["i-new"])
+    with pytest.raises(CloudUnavailable):
+        fleet.terminate(["i-new"])
+
+
+def test_no_ids_make_no_call():
+    aws = Scripted()
+    for change in (Fleet.start, Fleet.stop, Fleet.terminate):
+        change(Fleet(aws, "demo"), [])
+    assert aws.calls == []
+
+
+def test_a_start_can_be_refused_for_capacity():
+    with pytest.raises(LaunchRefused) as caught:
+        Fleet(Scripted(StartInstances=[error("InsufficientInstanceCapacity", status=500)]), "demo").start(["i-1"])
+    assert caught.value.remedy is Remedy.OTHER_POOL
+
+
+@pytest.mark.parametrize(
+    ("answer", "done"),
+    [
+        ({}, True),
+        (error("IncorrectState", "There is an existing association for instance i-1"), True),
+        (error("IncorrectInstanceState"), False),
+        (error("InvalidParameterValue", "Invalid IAM Instance Profile name"), False),
+        (LOST, False),
+    ],
+)
+def test_attaching_the_heads_profile(answer, done):
+    head = Instance("i-1", Role.HEAD, "head", Power.RUNNING)
+    assert iam.attach_profile(Scripted(AssociateIamInstanceProfile=[answer]), head, "hp") is done
+
+
+def test_launches_stay_inside_their_bucket():
+    now = [0.0]
+    buckets = Buckets(lambda: now[0])
+    assert [buckets.reserve("RunInstances") for _ in range(7)] == [0, 0, 0, 0, 0, 0.5, 1.0]
+    assert buckets.reserve("DescribeInstances") == 0
+    now[0] = 1.5
+    assert buckets.reserve("RunInstances") == 0
+
+
+@pytest.mark.parametrize("on_head", [False, True])
+def test_missing_credentials_are_looked_for_again(monkeypatch, on_head):
+    aws = Aws(REGION)
+    aws.on_head = on_head
+    with monkeypatch.context() as without, pytest.raises(CloudRefused) as caught:
+        without.delenv("AWS_ACCESS_KEY_ID")
+        aws.call("sts:GetCallerIdentity")
+    assert isinstance(caught.value, CloudUnavailable) is on_head
+    with Stubber(aws._client("sts", "usual")) as stub:
+        stub.add_response("get_caller_identity", {"Account": "123"})
+        assert aws.call("sts:GetCallerIdentity")["Account"] == "123"
+
+
+def test_an_unknown_profile_is_explained():
+    with pytest.raises(CloudRefused, match="nope") as caught:
+        Aws(REGION, {"profile_name": "nope"}).call("sts:GetCallerIdentity")
+    assert "aws sso login" in caught.value.hint
+
+
+def test_no_answer_is_unavailable_and_bad_arguments_are_not_quoted():
+    def time_out(**_):
+        raise exceptions.ReadTimeoutError(endpoint_url="x")
+
+    aws = Aws(REGION)
+    aws._client("sts", "usual").meta.events.register("before-call", time_out)
+    with pytest.raises(CloudUnavailable):
+        aws.call("sts:GetCallerIdentity")
+    with pytest.raises(CloudRefused) as caught:
+        aws.call("sts:GetAccessKeyInfo", AccessKeyId=["secret"])
+    assert "secret" not in caught.value.message
+
+
+def test_prices_are_cached_and_absurd_ones_unknown(tmp_path):
+    product = '{"terms": {"OnDemand": {"a": {"priceDimensions": {"b": {"pricePerUnit": {"USD": "0.096"}}}}}}}'
+    history = [
+        {"InstanceType": "m5.large", "AvailabilityZone": zone, "SpotPrice": price, "Timestamp": when}
+        for zone, price, when in (("a", "0.04", 2), ("a", "0.03", 1), ("b", "0.00001", 1))
+    ]
+    aws = Scripted(GetProducts=[{"PriceList": [product]}], DescribeSpotPriceHistory=[{"SpotPriceHistory": history}])
+    supplies = {"cpu": Supply(tuple(Offering("m5.large", zone, market) for zone in "ab" for market in Market), {})}
+    for _ in range(2):
+        found = prices.look_up(aws, Cache(tmp_path / "cache"), supplies)
+        assert found == {"m5.large/on-demand/": 0.096, "m5.large/spot/a": 0.04}
+    assert len(aws.calls) == 2
+    denied = Scripted(GetProducts=[error("AccessDeniedException")], DescribeSpotPriceHistory=[LOST])
+    assert prices.look_up(denied, Cache(tmp_path / "other"), supplies) == {}
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"version": 1, "entries": {"k": 1}}', '{"version": 9, "entries": {}}'])
+def test_a_damaged_cache_is_an_empty_one(tmp_path, content):
+    (tmp_path / "cache").write_text(content)
+    cache = Cache(tmp_path / "cache")
+    assert cache.get("k") is None
+    cache.put({"k": 2}, 600)
+    assert Cache(tmp_path / "cache").get("k") == 2
