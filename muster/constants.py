@@ -115,6 +115,7 @@ DRAIN_HORIZON_S = 5.0  # a backlog's rate of shrinking is measured over this lon
 HELD_AFTER_S = 60.0
 UPSCALING_MIN_PENDING = 5  # upscaling_speed always allows this many nodes to be on their way
 PLANNER_WORK = 32_000  # steps for one search, each about one try of a shape on a node
+PLANNER_FEW_SHAPES = 8  # up to this many get twice the steps
 PLANNER_FILL_BRANCHES = 1_500  # for the best way to fill one node
 PLANNER_MAX_ROWS = 48  # with more shapes and limits than this, packing is greedy
 PLANNER_GANG_TRIALS = 48

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -34,8 +34,9 @@ _RESERVED = (
 
 
 class Explainer:
-    def __init__(self, fleet: Fleet, moving: Container[ShapeKey], *, throttled: bool) -> None:
-        self._fleet, self._moving, self._throttled = fleet, moving, throttled
+    def __init__(self, fleet: Fleet, standing: Container[ShapeKey], *, throttled: bool) -> None:
+        """`standing` has the task shapes whose queues have lasted and are not getting shorter."""
+        self._fleet, self._standing, self._throttled = fleet, standing, throttled
         self._gang_reasons: dict[str, Reason] = {}
 
     def demands(self, wants: Sequence[Want], placement: Placement, *, buying: bool) -> list[DemandStatus]:
@@ -83,23 +84,8 @@ class Explainer:
     def _any_pending(self) -> bool:
         return bool(self._fleet.ordered) or any(node.pending for node in self._fleet.nodes.values())
 
-    @cached_property
-    def _alike(self) -> list[list[Node]]:
-        """Nodes that differ only in their own address, ids and exact memory are of one type."""
-        groups: dict[tuple[str, bool], list[Node]] = {}
-        for node in self._fleet.nodes.values():
-            groups.setdefault((node.kind, node.is_head), []).append(node)
-        return list(groups.values())
-
-    def _holders(self, key: ShapeKey) -> list[Node]:
-        if key[1] or pinned_to(key[0]):
-            return [node for node in self._fleet.nodes.values() if could_hold(key, node.total, node.labels)]
-        return [
-            node
-            for nodes in self._alike
-            if any(could_hold(key, sample.total, sample.labels) for sample in (nodes[0], nodes[-1]))
-            for node in nodes
-        ]
+    def _holders(self, key: ShapeKey) -> Iterator[Node]:
+        return (node for node in self._fleet.nodes.values() if could_hold(key, node.total, node.labels))
 
     def _coming(self, want: Want, *, buying: bool) -> Reason:
         if self._throttled:
@@ -117,7 +103,7 @@ class Explainer:
         holders: dict[str, Node] = {}
         for key, _ in want.parts:
             fitting = {k.name: k for k in self._fleet.policy.kinds if could_hold(key, k.resources, k.labels)}
-            nodes = self._holders(key)
+            nodes = list(self._holders(key))
             if not fitting and not nodes:
                 return WaitReason.NO_NODE_TYPE, misfit(key, self._sources(), _subject(want))
             kinds |= fitting
@@ -131,8 +117,8 @@ class Explainer:
 
     def _sources(self) -> list[Source]:
         sources = [Source(kind.name, kind.resources, kind.labels) for kind in self._fleet.policy.kinds]
-        samples = [nodes[0] for nodes in self._alike]
-        return sources + [Source("the head" if n.is_head else n.kind, n.total, n.labels) for n in samples]
+        nodes = self._fleet.nodes.values()
+        return sources + [Source("the head" if n.is_head else n.kind, n.total, n.labels) for n in nodes]
 
     def _only_existing(self, want: Want, holders: Sequence[Node], *, request: bool) -> Reason:
         """No worker type can hold it, but some node that is there can."""
@@ -164,8 +150,7 @@ class Explainer:
             )
         if held := self._held(want, holders):
             return WaitReason.HELD, (
-                f"{limit[0].upper() + limit[1:] if limit.startswith('the') else limit}, and {held}: "
-                "raise max_workers, or lower what the actors ask for."
+                f"Nothing can be added, as {limit}, and {held}: raise max_workers, or lower what the actors ask for."
             )
         fix = (
             "raise max_workers, or ask for less"
@@ -178,7 +163,9 @@ class Explainer:
         """What has kept the resources, if nothing has moved for long on any node that could hold the want."""
         key = want.parts[0][0]
         busy = [node for node in holders if node.idle_s <= 0]
-        if not busy or key in self._moving or any(n.pending or n.unchanged_s < HELD_AFTER_S for n in busy):
+        if not want.gangs and key not in self._standing:
+            return ""
+        if not busy or any(n.pending or n.unchanged_s < HELD_AFTER_S for n in busy):
             return ""
         if want.spread and len(holders) < len(want.gangs[0].bundles):
             return ""

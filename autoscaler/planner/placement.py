@@ -147,7 +147,7 @@ class _Placer:
         groups: dict[object, dict[Room, list[Host]]] = {}
         for host, room in hosts:
             outline = [amount.bit_length() if d in sized else amount for d, amount in enumerate(room.free)]
-            groups.setdefault((host.kind, *outline), {}).setdefault(room, []).append(host)
+            groups.setdefault((host.kind, host.pending, *outline), {}).setdefault(room, []).append(host)
         stock = []
         for rooms in groups.values():
             least = Room(tuple(map(min, zip(*(room.free for room in rooms), strict=True))), min(rooms).slivers)

@@ -28,10 +28,10 @@ def plan(policy: Policy, nodes: Sequence[Node], needs: Needs, buy_for: Needs | N
     and is explained.
     """
     fleet = Fleet(policy, nodes)
-    remove_excess(fleet)
+    wants, requests = _wants(fleet, needs), task_wants(needs.requested)
+    remove_excess(fleet, wants + requests)
     _launch_type_floors(fleet)
 
-    wants = _wants(fleet, needs)
     settled = wants if buy_for is None else _wants(fleet, buy_for)
     if all_settled := [(w.parts, w.count, w.gangs) for w in settled] == [(w.parts, w.count, w.gangs) for w in wants]:
         settled = wants
@@ -44,7 +44,6 @@ def plan(policy: Policy, nodes: Sequence[Node], needs: Needs, buy_for: Needs | N
     seen = bought if all_settled else serve(fleet, wants, fleet.allowance())
     needed = dict.fromkeys(seen.used | bought.used, "waiting work fits on it")
 
-    requests = task_wants(needs.requested)
     reserved = reserve(fleet, requests, fleet.allowance(), needed)
     for name, count in reserved.purchase.items():
         fleet.launch(fleet.kinds[name], count, "request_resources()")
@@ -58,8 +57,8 @@ def plan(policy: Policy, nodes: Sequence[Node], needs: Needs, buy_for: Needs | N
     kept = remove_idle(fleet, needed, headroom)
     kept.update((node.id, "already leaving") for node in nodes if node.leaving and not node.is_head)
 
-    moving = {shape_key(demand.shape) for demand in (buy_for or needs).demands if demand.moving}
-    explainer = Explainer(fleet, moving, throttled=throttled)
+    standing = {shape_key(demand.shape) for demand in (buy_for or needs).demands if not demand.moving}
+    explainer = Explainer(fleet, standing, throttled=throttled)
     waiting = explainer.demands(wants, seen, buying=all_settled)
     waiting += explainer.inside_groups(needs.demands) + explainer.requests(requests, reserved)
     return Plan(tuple(fleet.launches), tuple(fleet.removals), tuple(waiting), kept)

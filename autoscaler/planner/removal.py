@@ -8,18 +8,21 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from muster.autoscaler.planner.fleet import Allowance, Fleet, is_idle
 from muster.autoscaler.planner.model import Node
 from muster.autoscaler.planner.placement import Placement
+from muster.autoscaler.planner.shapes import could_hold
 from muster.autoscaler.planner.wants import Want
 from muster.autoscaler.planner.words import duration
 
 
-def remove_excess(fleet: Fleet) -> None:
-    """Remove what the policy no longer allows: pending nodes first, then those idle longest."""
+def remove_excess(fleet: Fleet, wants: Sequence[Want]) -> None:
+    """Remove what the policy no longer allows: the least useful first, then pending nodes, then the longest idle."""
     limits = {name: kind.max_workers for name, kind in fleet.kinds.items()}
     overall = fleet.policy.max_workers
     if fleet.sizes.total() <= overall and all(size <= limits.get(name, 0) for name, size in fleet.sizes.items()):
         return
     removable = [node for node in fleet.nodes.values() if not node.is_head and (node.pending or is_idle(node))]
-    removable.sort(key=lambda node: (not node.pending, -node.idle_s, node.id))
+    keys = [key for want in wants for key, _ in want.parts]
+    uses = {node.id: sum(could_hold(key, node.total, node.labels) for key in keys) for node in removable}
+    removable.sort(key=lambda node: (uses[node.id], not node.pending, -node.idle_s, node.id))
     for node in removable:
         if node.kind not in limits:
             fleet.remove(node, f"the cluster file no longer has workers of type {node.kind}")

@@ -9,7 +9,7 @@ from muster.autoscaler.planner.fleet import Allowance, Fleet
 from muster.autoscaler.planner.placement import Host, Placement, place
 from muster.autoscaler.planner.shapes import could_hold
 from muster.autoscaler.planner.wants import Want
-from muster.constants import PLANNER_GANG_TRIALS, PLANNER_WORK
+from muster.constants import PLANNER_FEW_SHAPES, PLANNER_GANG_TRIALS, PLANNER_WORK
 
 
 def serve(fleet: Fleet, wants: Sequence[Want], allowance: Allowance) -> Placement:
@@ -18,7 +18,7 @@ def serve(fleet: Fleet, wants: Sequence[Want], allowance: Allowance) -> Placemen
         return Placement()
     hosts = _hosts(fleet, (), whole=False)
     counts = {want: want.count if _has_home(fleet, hosts, want, allowance) else 0 for want in wants}
-    placement = place(fleet, hosts, counts, allowance, Work(PLANNER_WORK))
+    placement = place(fleet, hosts, counts, allowance, _work(wants))
     if not _broken(counts, placement):
         return placement
     counts |= _admit(fleet, hosts, [want for want in wants if want.gangs and counts[want]], allowance)
@@ -34,6 +34,11 @@ def reserve(fleet: Fleet, wants: Sequence[Want], allowance: Allowance, staying: 
         return Placement()
     counts = {want: want.count for want in wants}
     return place(fleet, _hosts(fleet, staying, whole=True), counts, allowance, Work(PLANNER_WORK))
+
+
+def _work(wants: Sequence[Want]) -> Work:
+    """With few shapes, searching longer finds the best answer; with many, it gains little."""
+    return Work(PLANNER_WORK * (2 if len(wants) <= PLANNER_FEW_SHAPES else 1))
 
 
 def _hosts(fleet: Fleet, staying: Container[str], *, whole: bool) -> list[Host]:
@@ -73,16 +78,18 @@ def _admit(fleet: Fleet, hosts: Sequence[Host], gangs: Sequence[Want], allowance
     """How many of each group fit whole, first come first served."""
     admitted = dict.fromkeys(gangs, 0)
     work, trials = Work(PLANNER_WORK), PLANNER_GANG_TRIALS
-    for want in gangs:
-        low, high = 0, want.count
-        count = high
-        while low < high and trials:
-            trials -= 1
-            trial = {**admitted, want: count}
-            if _broken(trial, place(fleet, hosts, trial, allowance, work)):
-                high = count - 1
-            else:
-                low = count
-            count = (low + high + 1) // 2
-        admitted[want] = low
+    runs = [[(want, want.count) for want in gangs]]  # a stack; a run that does not fit is tried in halves
+    while runs and trials:
+        trials -= 1
+        run = runs.pop()
+        trial = admitted | {want: admitted[want] + count for want, count in run}
+        if not _broken(trial, place(fleet, hosts, trial, allowance, work)):
+            admitted = trial
+        elif len(run) > 1:
+            runs += [run[len(run) // 2 :], run[: len(run) // 2]]
+        else:
+            want, count = run[0]
+            runs = [later for later in runs if later[0][0] is not want]
+            if count > 1:
+                runs += [[(want, count // 2)], [(want, count - count // 2)]]
     return admitted

@@ -217,6 +217,11 @@
   kinds: {small: {max_workers: 1}}
   nodes: [{kind: small, used: {CPU: 1}, count: 2}, {kind: small, idle_s: 1}, {kind: small, pending: true}]
   remove: {small: 2}
+- name: a lowered maximum spares the node that waiting work needs
+  policy: {max_workers: 1}
+  nodes: [{kind: small, idle_s: 1}, {kind: gpu, pending: true}]
+  demands: [[1, {GPU: 1}]]
+  remove: {small: 1}
 - name: a type that is gone
   kinds: {small: {}}
   nodes: [{kind: large, idle_s: 1}, {kind: large, used: {CPU: 1}}]

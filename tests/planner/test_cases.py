@@ -88,6 +88,21 @@ def test_a_moving_queue_is_not_held_though_usage_never_changes():
     assert waits(plan(policy, nodes, needs)) == {"held": 500}
     moving = Needs((replace(demand(490, CPU=1), moving=True),))
     assert waits(plan(policy, nodes, needs, buy_for=moving)) == {"max_workers": 500}
+    assert waits(plan(policy, nodes, needs, buy_for=Needs())) == {"max_workers": 500}
+
+
+def test_one_group_that_cannot_fit_does_not_hold_up_many_that_can():
+    policy = Policy((KINDS["large"],), max_workers=20)
+    gangs = [Gang(f"g{index}", "PACK", (Shape({"CPU": 1 + index / 100}),)) for index in range(100)]
+    too_wide = Gang("wide", "STRICT_SPREAD", (Shape({"CPU": 1}),) * 21)
+    assert waits(plan(policy, [], Needs(gangs=(too_wide, *gangs)))) == {"starting": 100, "max_workers": 1}
+
+
+def test_as_many_alike_groups_are_bought_as_fit():
+    gangs = tuple(Gang(f"g{index}", "STRICT_SPREAD", (Shape({"GPU": 1}),) * 3) for index in range(1000))
+    answer = plan(Policy((KINDS["gpu"],), max_workers=41), [], Needs(gangs=gangs))
+    assert launched(answer) == {"gpu": 39}
+    assert waits(answer) == {"starting": 13, "max_workers": 987}
 
 
 def test_each_worker_has_a_reason_to_stay():
