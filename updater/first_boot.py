@@ -34,6 +34,6 @@ def boot_script(safeguards: Safeguards, ssh_user: str, max_age_s: float | None) 
     watchdog = quote(_WATCHDOG.format(poll=WATCHDOG_POLL_S, plan=PLAN))
     return (
         "#!/bin/sh\n"
-        'PATH="$PATH:/usr/local/sbin:/usr/sbin:/sbin"\n'
+        'PATH="/usr/local/sbin:$PATH:/usr/sbin:/sbin"\n'
         f"setsid sh -c {watchdog} muster-watchdog {quote(ssh_user)} {limits} </dev/null >/dev/null 2>&1 &\n"
     )

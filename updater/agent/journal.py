@@ -176,8 +176,8 @@ class Journal:
         if known and (not found or found["id"] != known["id"]):
             self._keep_only(self.chain[: self.repeating])
             self.ever_set_up = False
-        if known and not (found and found["since"] and found["since"] == known["since"]):
-            self.booted = [entry for entry in self.booted if entry != known["step"]]
+        if not (known and found and found["since"] and found["since"] == known["since"]):
+            self.booted = [entry for entry in self.booted if not known or entry != known["step"]]
             self.set_up = False
             self.forget_start()
         self.container = found

@@ -17,7 +17,8 @@ def in_bash(body: str, login: bool) -> str:
         provided = f'[ ! -d ~/{PYTHON_DIR} ] || PATH="$HOME/{PYTHON_DIR}/bin:$PATH"'
         return "bash --norc -c " + quote(f"{provided}; {body}")
     # The shell itself has no streams, so its start-up files and job control can neither print nor take input.
-    script = f"set +m; [ ! -r ~/.bashrc ] || . ~/.bashrc; ({_DEFAULTS}; {body}) <&7 >&8 2>&9 7<&- 8>&- 9>&-"
+    ready = "[ ! -r ~/.bashrc ] || . ~/.bashrc; set +m; trap : INT"
+    script = f"{ready}; ({_DEFAULTS}; {body}) <&7 >&8 2>&9 7<&- 8>&- 9>&-"
     return f"bash --login -i -c {quote(script)} 7<&0 8>&1 9>&2 </dev/null >/dev/null 2>&1"
 
 

@@ -4,6 +4,7 @@ import glob
 import os
 import sys
 import zipfile
+from shlex import quote
 
 from . import account, layout, pip_wheel
 from .layout import AgentError
@@ -11,7 +12,7 @@ from .layout import AgentError
 # First in ~/.bashrc, so that whatever a later line puts on PATH comes before it.
 _BIN = f"$HOME/{layout.PYTHON_DIR}/bin"
 _BASHRC_LINE = f'[[ $- != *i* || :$PATH: == *:"{_BIN}":* ]] || export PATH="{_BIN}:$PATH"  # added by Muster\n'
-_PIP = "#!{python}\nimport sys\nfrom pip._internal.cli.main import main\nsys.exit(main())\n"
+_PIP = '#!/bin/sh\nexec {python} -m pip "$@"\n'
 
 
 def provide(interpreter: str) -> int:
@@ -40,12 +41,12 @@ def _put_on_path() -> None:
 
 
 def _unpack_pip(folder: str) -> None:
-    """Ten times as fast as having pip install itself."""
+    """Much faster than having pip install itself."""
     packages = max(glob.glob(glob.escape(folder) + "/lib/python3*/site-packages"), key=os.path.getmtime)
     version = os.path.basename(os.path.dirname(packages))[len("python") :].rstrip("t")
     with zipfile.ZipFile(pip_wheel.find(tuple(map(int, version.split("."))))) as wheel:
         wheel.extractall(packages)
     for name in (f"pip{version}", "pip3", "pip"):
         script = os.path.join(folder, "bin", name)
-        layout.write_private(script, os.fsencode(_PIP.format(python=os.path.join(folder, "bin", "python"))))
+        layout.write_private(script, os.fsencode(_PIP.format(python=quote(os.path.join(folder, "bin", "python")))))
         os.chmod(script, 0o755)

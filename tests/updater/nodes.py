@@ -1,0 +1,63 @@
+"""A real agent in a temporary home."""
+
+import contextlib
+import shutil
+import time
+from pathlib import Path
+
+from muster.updater.agent import layout
+from muster.updater.client import Agent
+from muster.updater.plan import Progress
+from muster.updater.transport.local import LocalTransport
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+class Node:
+    def __init__(self, home):
+        home.mkdir()
+        self.home = home
+        self.transport = LocalTransport(home)
+        self.agent = Agent(self.transport)
+
+    def until(self, condition):
+        deadline = time.monotonic() + 60
+        with contextlib.closing(self.agent.watch()) as reports:
+            for report in reports:
+                if condition(report):
+                    return report
+                assert time.monotonic() < deadline, report
+        raise AssertionError("the reports ended")
+
+    def settle(self):
+        return self.until(lambda report: report.progress is not Progress.RUNNING)
+
+    def run(self, plan):
+        self.agent.submit(plan)
+        return self.settle()
+
+    def words(self, name="ran"):
+        path = self.home / name
+        return path.read_text().split() if path.exists() else []
+
+    def daemon_pid(self):
+        return int(wait_until(lambda: self.words(layout.DAEMON_LOCK))[0])
+
+    def close(self):
+        pids = self.words(layout.DAEMON_LOCK)
+        self.transport.close()
+        wait_until(lambda: shutil.rmtree(self.home, ignore_errors=True) or not self.home.exists())
+        wait_until(lambda: not any(map(is_running, pids)))

@@ -1,0 +1,21 @@
+"""Short ways to write recipes and plans."""
+
+from muster.model import Role
+from muster.schemas.config import ClusterConfig, Commands, FileRules, ProviderConfig, Step
+from muster.updater.files.digests import MountDigests
+from muster.updater.plan import NodePlan
+from muster.updater.recipe import build_recipe
+
+SLEEPER = "sh -c 'echo $$ >pid; exec sleep 600'"
+
+
+def recipe(
+    setup=(), start=(), init=(), *, docker=None, role=Role.HEAD, provider="embedded", digests=None, **file_rules
+):
+    config = ClusterConfig("test", ProviderConfig(provider), files=FileRules(**file_rules))
+    phases = [tuple(Step(step) if isinstance(step, str) else step for step in steps) for steps in (init, setup, start)]
+    return build_recipe(config, Commands(*phases, docker), role, digests or MountDigests({}, (), {}, ""))
+
+
+def plan(steps=(), start=(), init=(), *, id="plan", node_id="node", docker=None, role=Role.HEAD, **fields):
+    return NodePlan(id, node_id, recipe(steps, start, init, docker=docker, role=role), **fields)

@@ -1,0 +1,218 @@
+"""What the real agent does besides steps."""
+
+import hmac
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from muster.errors import MusterError
+from muster.records import loads
+from muster.updater.agent import layout
+from muster.updater.first_boot import boot_script
+from muster.updater.plan import NodeReport, Progress, Safeguards, Uplink
+from muster.updater.shell import user_command
+from muster.updater.transport.base import Terminal
+from tests.updater.nodes import is_running, wait_until
+from tests.updater.plans import SLEEPER, plan
+
+pytestmark = pytest.mark.slow
+
+HOLDER = """
+import fcntl, os, time
+lock = open("m/lock", "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+print(os.getpid(), flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def serve():
+    """Starts a loopback HTTP server. `answer(method, path, headers)` returns a body, or None for 404."""
+    servers = []
+
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                body = answer(self.command, self.path, self.headers)
+                self.send_response(404 if body is None else 200)
+                self.end_headers()
+                self.wfile.write(body or b"")
+
+            do_PUT = do_GET
+
+        servers.append(HTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.05,), daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def test_reports_reach_the_head_signed_and_a_refusal_is_an_answer(node):
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        head.settimeout(60)
+        port = head.getsockname()[1]
+        uplink = Uplink("127.0.0.1", port, "secret", other_ports=(), period_s=0.05)
+        node.agent.submit(plan(uplink=uplink, safeguards=Safeguards(orphan_s=0)))
+        with head.accept()[0] as connection:
+            mac, body = connection.makefile("rb").readline().rstrip(b"\n").split(b" ", 1)
+        assert mac.decode() == hmac.new(b"secret", body, "sha256").hexdigest()
+        assert loads(NodeReport, body).node_id == "node"
+    assert node.agent.probe("127.0.0.1", port) == "refused"
+    since = time.time()
+    assert node.until(lambda report: report.time > since + 1).progress is Progress.DONE
+
+
+def test_an_orphan_stays_while_it_has_work(node):
+    work = "exec -a some-work sh -c 'until [ -e gate ]; do sleep 0.05; done' &"
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as head:  # its queue fills, and then it is silent
+        uplink = Uplink(*head.getsockname(), "secret", other_ports=(), period_s=0.1)
+        fields = {"safeguards": Safeguards(orphan_s=0), "work_patterns": ("^some-work",)}
+        node.run(plan([work]))
+        node.agent.submit(plan([work], uplink=uplink, leave_commands=("touch left",), **fields))
+        since = time.time()
+        assert node.until(lambda report: report.time > since + 4).progress is Progress.DONE
+        (node.home / "gate").touch()
+        wait_until((node.home / "left").exists)
+
+
+def test_the_deadline_ends_even_a_running_step(node):
+    node.agent.submit(plan([SLEEPER]))
+    pids = [node.daemon_pid(), *wait_until(lambda: node.words("pid"))]
+    node.agent.submit(plan([SLEEPER], safeguards=Safeguards(deadline=time.time() + 1)))
+    wait_until(lambda: not any(map(is_running, pids)))
+    assert b"max_hours" in node.agent.output(1000)
+
+
+def test_a_spot_notice(node, serve, monkeypatch):
+    def metadata(method, path, headers):
+        if (method, path) == ("PUT", "/latest/api/token"):
+            return b"token"
+        known = (path, headers["X-aws-ec2-metadata-token"]) == ("/latest/meta-data/spot/instance-action", "token")
+        return b'{"action": "terminate", "time": "2030-01-01T00:00:00Z"}' if known else None
+
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", serve(metadata))
+    monkeypatch.setenv("http_proxy", serve(lambda *request: None))
+    node.agent.submit(plan(safeguards=Safeguards(on_ec2=True, spot=True, unstarted_s=None)))
+    assert node.until(lambda report: report.spot_notice_at).spot_notice_at == 1893456000
+
+
+def test_a_kept_process_comes_back_until_the_node_leaves(node):
+    wanted = plan(["echo setup >>ran"], ["echo start >>ran"], leave_commands=("echo leave >>ran",))
+    node.run(wanted)
+    for _ in range(2):
+        node.agent.keep_alive([sys.executable, "-c", HOLDER], "m/lock", "m/log")
+    (first,) = wait_until(lambda: node.words("m/log"))
+    os.kill(node.daemon_pid(), signal.SIGKILL)
+    os.kill(int(first), signal.SIGKILL)
+    (second,) = wait_until(lambda: node.words("m/log")[1:])
+    daemon = node.daemon_pid()
+    node.agent.leave()
+    wait_until(lambda: not is_running(daemon) and not is_running(second))
+    node.run(wanted)
+    assert node.words() == ["setup", "start", "leave", "start"]
+
+
+def test_exec_has_clean_streams_and_counts_as_a_login(node):
+    (node.home / ".bashrc").write_text("echo noise; echo noise >&2; read stolen; export RC=read\n")
+    node.run(plan(env={"A": "a b"}))
+    process = node.transport.spawn(user_command("cat; echo $RC $A! >&2; exit 9 # end", docker=None, terminal=False))
+    node.until(lambda report: report.logins == 1)
+    process.write(b"\xff\0input")
+    process.close_input()
+    streams = [b"".join(iter(read, b"")) for read in (process.read, process.read_error)]
+    assert (*streams, process.wait()) == (b"\xff\0input", b"read a b!\n", 9)
+    assert node.agent.report().logins == 0
+
+
+def test_a_terminal_takes_ctrl_c(node, monkeypatch):
+    monkeypatch.setenv("SHELL", "/bin/bash")
+    node.run(plan(env={"A": "set"}))
+    shell = node.transport.spawn(user_command(None, docker=None, terminal=True), terminal=Terminal(80, 24))
+    shell.write(b"sh -c 'echo $A >ran; exec sleep 600'\n")
+    assert wait_until(node.words) == ["set"]
+    assert node.agent.report().logins == 1
+    shell.write(b"\x03")
+    shell.write(b"exit 5\n")
+    assert b"job control" not in b"".join(iter(shell.read, b""))
+    assert shell.wait() == 5
+    command = user_command("sh -c 'touch began; exec sleep 600'", docker=None, terminal=True)
+    sleeper = node.transport.spawn(command, terminal=Terminal(80, 24))
+    wait_until((node.home / "began").exists)
+    sleeper.write(b"\x03")
+    assert sleeper.wait() == 130
+
+
+@pytest.fixture
+def wheel(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.upper().startswith(("PIP_", "HTTP_PROXY"))]:
+        monkeypatch.delenv(name)
+    path = tmp_path / "pip-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("pip/__init__.py", "")
+        archive.writestr("pip/__main__.py", "print('a-pip')")
+    return path
+
+
+def test_a_pip_wheel_from_an_index_is_fetched_once(node, serve, wheel, monkeypatch):
+    pages = {"/pip/": f'<a href="../{wheel.name}">.</a>'.encode(), f"/{wheel.name}": wheel.read_bytes()}
+    monkeypatch.setenv("PIP_INDEX_URL", serve(lambda method, path, headers: pages.pop(path, None)))
+    assert node.agent.pip_wheel() == node.agent.pip_wheel()
+    assert node.agent.pip_wheel().endswith(wheel.name)
+    assert not pages
+
+
+def test_provided_python_yields_to_what_steps_install(node, wheel, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(wheel.parent))
+    steps = [
+        f"sh {layout.LAUNCHER} provide-python ''",
+        "pip >>ran && python -c 'import sys; print(sys.prefix[-6:])' >>ran",
+        "mkdir conda; echo 'echo conda' >conda/pip; chmod +x conda/pip; echo 'PATH=~/conda:$PATH' >>.bashrc",
+        "pip >>ran",
+    ]
+    assert node.run(plan(steps)).step is None
+    assert node.words() == ["a-pip", "python", "conda"]
+
+
+def test_scrubbing_refuses_the_home_folder(node):
+    with pytest.raises(MusterError, match="home folder"):
+        node.agent.scrub_for_image(["~"])
+
+
+@pytest.mark.parametrize(
+    ("stub", "max_age_s", "outcome"),
+    [
+        (":", None, "off after 3"),
+        ("[ $n -gt 4 ] || echo someone", None, "off after 7"),
+        ("echo someone", 10, "off after 5"),
+        (f"touch {layout.PLAN}", 10, "stood down"),
+    ],
+)
+def test_the_first_boot_watchdog(tmp_path, stub, max_age_s, outcome):
+    (tmp_path / layout.AGENT_DIR).mkdir(parents=True)
+    stubs = {
+        "setsid": '"$@"; echo stood down >>outcome',
+        "sleep": "echo >>sleeps",
+        "getent": f"echo u:x:1:1::{tmp_path}:sh",
+        "pgrep": "false",
+        "who": f"n=$(wc -l <sleeps); {stub}",
+        "power-off": "echo off after $(wc -l <sleeps) >>outcome",
+    }
+    for name, text in stubs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    script = boot_script(Safeguards(unstarted_s=5), "u", max_age_s).replace("shutdown", "power-off")
+    subprocess.run(["sh", "-c", script + "wait"], cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, check=True)
+    assert (tmp_path / "outcome").read_text().splitlines()[0] == outcome

@@ -1,0 +1,169 @@
+"""Steps, through the real agent."""
+
+import os
+import shutil
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from muster.errors import MusterError
+from muster.model import Role
+from muster.records import loads
+from muster.updater import client
+from muster.updater.agent import layout, limits
+from muster.updater.bundle import Bundle, agent_bundle
+from muster.updater.plan import NodeReport, Progress
+from muster.updater.recipe import preview
+from tests.needs import require
+from tests.updater.nodes import is_running, wait_until
+from tests.updater.plans import SLEEPER, plan
+
+pytestmark = pytest.mark.slow
+
+GATED = "echo began >>ran; until [ -e gate ]; do sleep 0.05; done; echo ended >>ran"
+
+
+def say(*words):
+    return [f"echo {word} >>ran" for word in words]
+
+
+def test_steps_run_once_and_a_failure_is_tried_again(node):
+    wanted = plan([*say("a"), "echo 'no gate'; test -e gate || exit 7"], say("start"))
+    assert node.agent.install().progress is Progress.EMPTY
+    failed = node.run(wanted).step
+    assert (failed.number, failed.of, failed.exit_code, failed.output) == (2, 2, 7, "no gate")
+    (node.home / "gate").touch()
+    done = node.run(wanted)
+    assert (done.progress, done.steps_run, node.words()) == (Progress.DONE, 3, ["a", "start"])
+    again = node.agent.submit(plan([*say("a")], say("start"), id="next"))
+    assert (again.progress, again.plan_id, again.steps_run, again.steps_skipped) == (Progress.DONE, "next", 0, 2)
+    assert again.start_stamp == done.start_stamp != ""
+    assert preview(wanted, again) == ()
+    wait_until(lambda: loads(NodeReport, (node.home / layout.REPORT).read_bytes()).plan_id == "next")
+
+
+def test_commands_as_people_write_them(node):
+    (node.home / ".bashrc").write_text("[[ $- == *i* ]] || return\necho noise\nexport RC=read OMP_NUM_THREADS=4\n")
+    steps = [
+        "cat >>ran <<EOF\n$RC $OMP_NUM_THREADS $PYTHONWARNINGS $ODD wow!\nEOF\nshopt -q login_shell # a comment",
+        "nohup sh -c 'until [ -e gate ]; do sleep 0.05; done; echo late; touch alive' &",
+        "! read answer",
+        "printf 'café \\xff\\n'; echo kept >/dev/stderr",
+    ]
+    assert node.run(plan(steps, env={"ODD": "it's-$(x)"})).progress is Progress.DONE
+    assert node.words() == ["read", "4", "ignore", "it's-$(x)", "wow!"]
+    lines = [line for line in node.agent.output(10_000).splitlines() if line and not line.startswith(b"==> ")]
+    assert lines == ["café ".encode() + b"\xff", b"kept"]
+    (node.home / "gate").touch()
+    wait_until((node.home / "alive").exists)
+
+
+def test_normal_shells_and_a_bashrc_that_takes_over(node):
+    (node.home / ".bashrc").write_text("exec sh\n")
+    assert "did not run" in node.run(plan(say("a"))).step.output
+    assert node.run(plan(say("a"), login_shells=False)).progress is Progress.DONE
+    assert node.words() == ["a"]
+
+
+def test_much_output_is_capped(node):
+    report = node.run(plan([f"yes | head -c {limits.LOG_MAX_BYTES + 10}; echo; echo last; false"]))
+    assert report.step.output.endswith("\nlast")
+    wait_until(lambda: (node.home / layout.SETUP_LOG).stat().st_size < limits.LOG_MAX_BYTES)
+    assert b"last" in node.agent.output(200)
+
+
+def test_a_new_plan_keeps_or_ends_the_running_step(node):
+    node.agent.submit(plan([GATED]))
+    wait_until(node.words)
+    node.agent.submit(plan([GATED, SLEEPER], id="2"))
+    (node.home / "gate").touch()
+    (pid,) = wait_until(lambda: node.words("pid"))
+    assert node.run(plan([GATED, *say("instead")], id="3")).progress is Progress.DONE
+    assert node.words() == ["began", "ended", "instead"]
+    assert not is_running(pid)
+
+
+def test_a_worker_waits_for_the_head(node):
+    steps = {"steps": say("a"), "start": say("$RAY_HEAD_IP"), "role": Role.WORKER}
+    assert node.run(plan(**steps, head_started=False)).progress is Progress.WAITING
+    assert node.run(plan(**steps, start_env={"RAY_HEAD_IP": "head"})).ever_started
+    assert node.words() == ["a", "head"]
+
+
+def test_many_callers_at_once_run_a_step_once(node):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(node.agent.submit, [plan(say("a"))] * 4))
+    assert (node.settle().progress, node.words()) == (Progress.DONE, ["a"])
+
+
+@pytest.mark.parametrize("upset", ["kill", "upgrade"])
+def test_a_step_outlives_the_daemon(node, monkeypatch, upset):
+    node.agent.submit(plan([GATED, *say("next")]))
+    wait_until(node.words)
+    old = node.daemon_pid()
+    if upset == "kill":
+        os.kill(old, signal.SIGKILL)
+    else:
+        monkeypatch.setattr(client, "agent_bundle", lambda: Bundle({**agent_bundle().sources, "newer": b""}))
+        assert client.Agent(node.transport).install().progress is Progress.RUNNING
+    (node.home / "gate").touch()
+    wait_until(lambda: "next" in node.words())  # with no caller to revive it
+    assert (node.settle().steps_run, node.words()) == (2, ["began", "ended", "next"])
+    assert node.daemon_pid() != old
+
+
+def test_secrets_are_private_and_an_image_has_none(node):
+    (node.home / "mounted").touch()
+    secret = plan(say("a"), say("start"), files={".ray/auth_token": "s3cret"})
+    node.run(secret)
+    holders = [path for path in node.home.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
+    assert {(path.name, path.stat().st_mode & 0o777) for path in holders} == {
+        ("auth_token", 0o600),
+        ("plan.json", 0o600),
+    }
+    node.agent.scrub_for_image(["~/mounted"])
+    assert not any(path.exists() for path in (*holders, node.home / "mounted", node.home / layout.SETUP_LOG))
+    old = node.daemon_pid()
+    os.kill(old, signal.SIGKILL)
+    wait_until(lambda: not is_running(old))
+    node.run(plan(say("a"), say("start"), node_id="copy"))
+    assert node.words() == ["a", "start", "start"]
+
+
+def test_a_bad_plan_is_refused(node):
+    with pytest.raises(MusterError, match="environment variable"):
+        node.agent.submit(plan(env={"a b": ""}))
+
+
+def test_a_node_without_python(node, monkeypatch):
+    monkeypatch.setattr(client, "FIND_PYTHON", "py=no-such-python; ")
+    with pytest.raises(MusterError, match="no Python"):
+        node.agent.install()
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    candidates = [*map(str, pyenv.glob(f"versions/{version}.*/bin/python")), shutil.which(f"python{version}")]
+    if shutil.which("uv"):
+        asked = subprocess.run(["uv", "python", "find", version], capture_output=True, text=True)
+        candidates.append(asked.stdout.strip())
+    working = (path for path in candidates if path and not subprocess.run([path, "-V"], capture_output=True).returncode)
+    return next(working, None)
+
+
+@pytest.mark.parametrize("version", ["3.6", "3.9"])
+def test_old_pythons(node, monkeypatch, version):
+    python = find_python(version)
+    if not python and version == "3.6":
+        pytest.skip("needs Python 3.6, which few machines can still install")
+    require(python, f"needs Python {version}")
+    monkeypatch.setattr(client, "FIND_PYTHON", f"py={python}; ")
+    monkeypatch.setenv("LC_ALL", "C")
+    assert node.run(plan(say("é"), say("$A"), env={"A": "ü"}, files={"ñ/x": "ø"})).progress is Progress.DONE
+    assert node.words() + node.words("ñ/x") == ["é", "ü", "ø"]
+    modules = [name[:-3].replace("/", ".") for name in agent_bundle().sources if "/" in name]
+    code = f"import sys; sys.path[0] = sys.argv[1]; import {', '.join(modules)}"
+    subprocess.run([python, "-S", "-c", code, node.home / agent_bundle().path], check=True)

@@ -1,0 +1,112 @@
+import subprocess
+
+import pytest
+
+from muster.model import Role
+from muster.schemas.config import Docker, Step
+from muster.updater import paths
+from muster.updater.agent import layout
+from muster.updater.files.digests import MountDigests
+from muster.updater.plan import Phase
+from muster.updater.recipe import setup_chain
+from tests.updater.plans import recipe
+
+FILES = (
+    "~/app/main.py",
+    "~/app/needs.txt",
+    "~/app/lib/util.py",
+    "~/app/my notes.txt",
+    "~/other/needs.txt",
+    "/home/ubuntu/one.sh",
+    "/opt/data/a.whl",
+)
+
+
+def digests(changed=None):
+    files = {path: "new" if path == changed else "old" for path in FILES}
+    return MountDigests(files, ("~/app", "~/other", "/opt/data"), {"/w": "new" if changed == "/w" else "old"}, "")
+
+
+@pytest.mark.parametrize(
+    ("command", "changed", "reruns"),
+    [
+        ("cd ~/app && make", "~/app/main.py", True),
+        ("cd app/; make", "~/app/lib/util.py", True),
+        ('cd "$HOME"/app', "~/app/main.py", True),
+        ('cd "${HOME}/app"', "~/app/main.py", True),
+        ("pip install -e '/home/ubuntu/app[dev]'", "~/app/main.py", True),
+        ("bash -c 'cd ~/app && make'", "~/app/main.py", True),
+        ("make -C ~/app/lib", "~/app/lib/util.py", True),
+        ("make -C ~/app/lib", "~/app/main.py", False),
+        ("pip install -r ~/app/needs.txt", "~/app/needs.txt", True),
+        ("pip install --requirement=$HOME/app/needs.txt", "~/app/needs.txt", True),
+        ("pip install -r ~/app/needs.txt", "~/app/main.py", False),
+        ("pip install -r ~/app/needs.txt", "~/other/needs.txt", False),
+        ("pip install -r needs.txt", "~/app/needs.txt", True),
+        ("pip install -r $DIR/needs.txt", "~/app/needs.txt", True),
+        ("pip install -r more-needs.txt", "~/app/needs.txt", False),
+        ("cat ~/app/my\\ notes.txt", "~/app/my notes.txt", True),
+        ('cat "$HOME/app/my notes.txt"', "~/app/my notes.txt", True),
+        ('cat "$HOME/app/my notes.txt"', "~/app/main.py", False),
+        ("sh ~/one.sh", "/home/ubuntu/one.sh", True),
+        ("./one.sh", "/home/ubuntu/one.sh", True),
+        ("pip install /opt/data/*.whl", "/opt/data/a.whl", True),
+        ("cp ~/app/* /tmp", "~/app/lib/util.py", True),
+        ("cp ~/app/*.txt /tmp", "~/app/main.py", False),
+        ("mkdir ~/application", "~/app/main.py", False),
+        ("mkdir ~/app/build", "~/app/main.py", False),
+        ("cd ~ && ls /opt . * $PATH", "/opt/data/a.whl", False),
+        ("cd ~ && ls $HOME $A/$B", "~/app/main.py", False),
+        ("echo $HOMEWORK/app", "~/app/main.py", False),
+        (Step("cd ~/app", watch=()), "~/app/main.py", False),
+        (Step("true", watch=("/w",)), "/w", True),
+    ],
+)
+def test_a_step_reruns_when_what_it_names_changes(command, changed, reruns):
+    before, after = (recipe(["first", command, "last"], digests=digests(each)).steps for each in (None, changed))
+    assert [a.fingerprint != b.fingerprint for a, b in zip(before, after, strict=True)] == [False, reruns, reruns]
+
+
+def test_setup_is_the_same_whatever_the_role_provider_and_start_steps():
+    head = setup_chain(recipe(["a"], ["x"], ["i"]))
+    assert setup_chain(recipe(["a"], ["y"], ["i"], role=Role.WORKER, provider="aws"))[-2:] == head
+
+
+def test_what_waits_for_the_head():
+    def waits(**options):
+        steps = recipe(["a", "ping $RAY_HEAD_IP"], ["ray stop", "ray start", "ray stop"], ["i"], **options).steps
+        return [step.needs_head for step in steps]
+
+    assert waits(role=Role.WORKER) == [False, False, True, False, True, True]
+    assert waits(role=Role.WORKER, synced=("/x",)) == [False, True, True, False, True, True]
+    assert not any(waits(role=Role.HEAD))
+
+
+@pytest.mark.parametrize(
+    ("provider", "docker", "init", "labels"),
+    [
+        ("embedded", None, [], []),
+        ("local", None, [], ["python"]),
+        ("local", Docker("c", "i"), [], []),
+        ("aws", None, [], ["for", "python"]),
+        ("aws", Docker("c", "i"), [], ["for", "docker"]),
+        ("aws", Docker("c", "i", use_podman=True), ["pip install x"], ["for", "python", "podman"]),
+        ("aws", Docker("c", "i"), ["sudo apt-get install -y docker.io"], ["for"]),
+        ("aws", Docker("c", "i"), ["sudo sh get-docker.sh"], ["for"]),
+    ],
+)
+def test_preparation(provider, docker, init, labels):
+    steps = recipe(init=init, provider=provider, docker=docker).steps
+    assert [step.label.split()[1] for step in steps if step.phase is Phase.PREPARATION] == labels
+    for step in steps:
+        subprocess.run(["bash", "-n"], input=step.command.encode(), check=True)
+
+
+def test_a_file_sent_into_a_folder_is_mounted_alone():
+    mounts = {"~/app/": "/src/app", "~/": "/src/one.sh", "/etc/x.conf": "/src/y"}
+    built = recipe(docker=Docker("c", "i"), digests=digests(), mounts=mounts)
+    assert built.mounts == ("/etc/x.conf", "~/app", "~/one.sh")
+
+
+def test_the_agent_and_its_callers_agree_on_paths():
+    assert (layout.AGENT_DIR, layout.REPORT, layout.SETUP_LOG) == (paths.AGENT_DIR, paths.REPORT_FILE, paths.SETUP_LOG)
