@@ -195,6 +195,8 @@ def _streams(*, with_terminal: bool = True) -> Streams:
 
 
 def _foreground(file: ClusterFile, handle: Handle, link: Link, job: execute.Job) -> int:
+    if job.stop:
+        output.say("The cluster will end when this command does, by Ctrl-C too.")
     # A remote terminal would hang up on the job when the connection goes, and --stop promises otherwise.
     code = execute.Running(handle, link, job, _streams(with_terminal=not job.stop)).finish()
     if job.stop:

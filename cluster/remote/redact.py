@@ -32,5 +32,12 @@ def redact(content: bytes, known: Iterable[str]) -> bytes:
             content = content.replace(piece.encode(), MARK)
     content = _WELL_KNOWN.sub(MARK, content)
     for pattern in _NAMED:
-        content = pattern.sub(rb"\1" + MARK, content)
+        content = pattern.sub(_hide_value, content)
     return content
+
+
+def _hide_value(match: re.Match[bytes]) -> bytes:
+    """The quotes stay, so that JSON is still JSON."""
+    value = match[0][len(match[1]) :]
+    quote = next((mark for mark in (b'\\"', b'"', b"'") if value.startswith(mark)), b"")
+    return match[1] + quote + MARK + quote

@@ -81,7 +81,7 @@ def test_a_closed_pipe_is_quiet(world):
 
 def test_stop_ends_the_cluster_after_the_command(muster, world):
     result = muster("exec", world.config, "--stop", f"ls {END_FILE} 2>/dev/null; cat; echo err >&2; exit 3", input="in")
-    assert (result.exit_code, result.stdout, result.stderr.splitlines()[0]) == (3, "in", "err")
+    assert (result.exit_code, result.stdout, result.stderr.splitlines()[1]) == (3, "in", "err")
     assert (world.head / END_FILE).exists()
 
 

@@ -1,6 +1,7 @@
 """Copying, logs, addresses and dumps."""
 
 import dataclasses
+import json
 import os
 import shutil
 import socket
@@ -208,7 +209,7 @@ def test_what_looks_like_a_secret_is_redacted(line):
 
 def test_ordinary_lines_are_not_redacted():
     line = b"Installing tokenizers==0.19 from https://example.com/simple; the token is valid"
-    assert redact(line, ["", "Installing"[:4]]) == line
+    assert redact(line, ["", "Inst"]) == line
 
 
 @pytest.mark.slow
@@ -224,5 +225,6 @@ def test_a_dump_has_every_nodes_logs_and_no_secret(muster, world):
     with tarfile.open(world.folder / "d.tgz") as tar:
         files = {entry.name: tar.extractfile(entry).read().decode() for entry in tar}
     assert files["worker-n-1/muster/agent/setup.log"] == "step one [redacted] [redacted]\n[redacted]\n"
+    assert list(json.loads(files["cluster.json"])["missed"]) == ["n-2"]
     assert files["head-n-0/ray/logs/raylet.out"] == "raylet"
     assert not any(SECRETS.token in content or "secrets.json" in name for name, content in files.items())
