@@ -16,7 +16,7 @@ verb=$1; shift
 while [[ $1 == -? ]]; do shift; done
 case $verb in
   exec) [[ $1 == box ]] || { echo "No such container: $1" >&2; exit 1; }
-        cd /; HOME=$INSIDE exec sh -c "${4//python/$PYTHON}" ;;
+        shift; cd /; HOME=$INSIDE exec "${@//python/$PYTHON}" ;;
   cp) from=${1#box:}
       if [[ $2 == - ]]; then tar -cf - -C "$(dirname "$from")" "${from##*/}"; else cp -a "$1" "${2#box:}"; fi ;;
 esac

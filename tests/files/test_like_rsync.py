@@ -27,8 +27,8 @@ EXCLUDES = [
 ]
 
 
-def walked(source, rules, top=b""):
-    return sorted(os.fsdecode(name) for name, *_ in Selection(rules.exclude, rules.filters).walk(bytes(source), top))
+def walked(source, rules):
+    return sorted(os.fsdecode(name) for name, *_ in Selection(rules.exclude, rules.filters).walk(bytes(source)))
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def test_excludes(source, tmp_path, exclude):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_ignore_files(tmp_path, seed):
+def test_ignore_files(node, tmp_path, seed):
     pick = random.Random(seed)
     lines = [*(line for line in EXCLUDES if line.strip("*/")), "#hash", "", ";b", "!", "+ plus", "/a.py", "/lib/src"]
     ignores = {
@@ -57,13 +57,15 @@ def test_ignore_files(tmp_path, seed):
         for name in (".gitignore", ".other")
     }
     source = make_tree(make_tree(tmp_path / "top", TREE), ignores)
+    (tmp_path / ".gitignore").write_text("empty\n")  # beside the source
     rules = FileRules(exclude=("+ a.pyc", "UP"), filters=(".gitignore", ".other"))
     if seed % 2:
         rsync(rules, f"{source}/", tmp_path / "out")
         assert walked(source, rules) == names(tmp_path / "out")
     else:
         rsync(rules, source, f"{tmp_path}/out/")
-        assert ["top", *walked(source, rules, b"top")] == names(tmp_path / "out")
+        upload(node, str(source), ".", rules)
+        assert names(node.home) == names(tmp_path / "out")
 
 
 def test_a_mount_keeps_everything_that_rsync_keeps(node, tmp_path):

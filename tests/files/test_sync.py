@@ -220,10 +220,10 @@ def log_in(machine, has_sudo):
 def test_sudo_hands_over_what_is_new_and_nothing_else(machine, app):
     app.chmod(0o700)
     mounts = {f"{machine}/{name}": app for name in ("data/app", "opt")}
-    mounts |= {"~/app": app, f"{machine}/etc/hosts": app / "main.py", f"{machine}/etc/new": app / "main.py"}
+    mounts |= {"~/deep/in/app": app, f"{machine}/etc/hosts": app / "main.py", f"{machine}/etc/new": app / "main.py"}
     assert push(log_in(machine, True), mounts).files == 8
     roots = [name for name in names(machine) if (machine / name).stat().st_uid != USER]
-    assert roots == ["data", "etc", "etc/hosts", "opt", "opt/theirs"]
+    assert roots == ["etc", "etc/hosts", "opt", "opt/theirs"]
     assert (machine / "opt").stat().st_mode & 0o777 == 0o755
     assert (machine / "etc/hosts").read_text() == "one"
     assert push(log_in(machine, False), mounts) == Copied()

@@ -79,13 +79,16 @@ def test_closing_wakes_a_reader(transport):
 
 
 def test_terminal_resizes_and_takes_ctrl_c(transport):
-    process = transport.spawn("echo $TERM; while read; do stty size; done", terminal=Terminal(100, 30, "vt100"))
+    command = "echo $TERM; read; stty size; read; stty size; exec tr a-z A-Z"
+    process = transport.spawn(command, terminal=Terminal(100, 30, "vt100"))
     read_until(process, b"vt100")
     process.write(b"\n")
     read_until(process, b"30 100")
     process.resize(Terminal(90, 20))
     process.write(b"\n")
     read_until(process, b"20 90")
+    process.write(b"ready\n")
+    read_until(process, b"READY")
     process.write(b"\x03")
     while process.read(60):
         pass

@@ -102,3 +102,12 @@ def test_the_agent_and_the_usual_files(tmp_path, own_home, add_to_agent):
     make_key(own_home / ".ssh/id_ed25519", passphrase="sesame")
     add_to_agent(tmp_path / "key")
     assert [f"{key.get_name()} {key.get_base64()}" for key in agent_login_key().signers] == [held, filed]
+
+
+@pytest.mark.slow
+def test_invoke_is_loaded_only_if_someone_uses_it():
+    code = (
+        "import sys, muster.updater.transport.ssh, paramiko; print('invoke' in sys.modules); "
+        "print(paramiko.SSHConfig.from_text('Match exec true\\n Port 7').lookup('a')['port'])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"False", b"7"]

@@ -38,11 +38,12 @@ class Container:
             return self._inside.send([(source, target)], are_mounts=False)
         is_folder = os.path.isdir(source.path) and not (source.name and os.path.islink(source.path))
         folder = '"$t"' if is_folder or target.endswith("/") else '"$(dirname "$t")"'
-        prepare = f't={_rooted(target)}; mkdir -p {folder} && printf %s "$t"'
+        locate = shlex.quote(f"printf %s {_rooted(target)}")
+        make = f'"$c" mkdir -p {folder}'
         with self._stage() as stage:
             copied = self._host.send([(source, f"{stage}/")], are_mounts=False)
             self._run(
-                f't=$($d exec "$c" sh -c {shlex.quote(prepare)}) || exit; '
+                f't=$($d exec "$c" sh -c {locate}) || exit; $d exec {make} || $d exec -u 0 {make} || exit; '
                 f'for f in {stage}/* {stage}/.[!.]* {stage}/..?*; do [ -e "$f" ] || [ -L "$f" ] || continue; '
                 '$d cp -a "$f" "$c:$t" 2>/dev/null || $d cp "$f" "$c:$t" || exit; done'
             )

@@ -31,11 +31,15 @@ class Disk:
         self._entered: set[tuple[int, int]] = set()  # by inode, since names may differ in case alone
 
     def make_destination(self, path: bytes) -> None:
-        if not os.path.isdir(path):
-            if os.path.lexists(path):
-                raise CopyFailed("in_the_way", f"{shown(path)} is not a folder")
-            os.makedirs(path, exist_ok=True)
+        if os.path.isdir(path):
+            return
+        if os.path.dirname(path) not in (b"", path):
+            self.make_destination(os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path)
             self._hand_over(path, None)
+        if not os.path.isdir(path):
+            raise CopyFailed("in_the_way", f"{shown(path)} is not a folder")
 
     def folder(self, path: bytes, mode: int, modified_ns: int) -> None:
         status = look(path)

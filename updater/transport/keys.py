@@ -109,10 +109,11 @@ def _unlock(path: str, data: bytes, ask_passphrase: Callable[[str], str] | None)
 
 
 def _parse(data: bytes, passphrase: bytes | None = None) -> PKey:
-    import paramiko
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization as forms
     from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+
+    from muster.updater.transport.lean import paramiko
 
     load: Any = forms.load_ssh_private_key if b"BEGIN OPENSSH PRIVATE KEY" in data else forms.load_pem_private_key
     try:
@@ -147,7 +148,7 @@ def _from_agent(path: str, data: bytes) -> LoginKey | None:
 
 
 def _agent_keys() -> list[PKey]:
-    import paramiko
+    from muster.updater.transport.lean import paramiko
 
     turn = threading.Lock()
 

@@ -11,10 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import paramiko
-from paramiko.common import MSG_CHANNEL_REQUEST, cMSG_CHANNEL_WINDOW_ADJUST, cMSG_GLOBAL_REQUEST
-
 from muster.constants import SSH_PACKET_BYTES, SSH_PING_AFTER_S, SSH_PING_DEADLINE_S, SSH_WINDOW_BYTES
+from muster.updater.transport.lean import paramiko
 
 _FASTEST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr")
 _SIGNALS = {"HUP": 1, "INT": 2, "QUIT": 3, "ILL": 4, "ABRT": 6, "FPE": 8, "KILL": 9, "USR1": 10, "SEGV": 11}
@@ -94,7 +92,8 @@ class Wire:
 
 
 _Base: Any = paramiko.Transport  # its stubs leave out what is overridden here
-_handle_request = _Base._channel_handler_table[MSG_CHANNEL_REQUEST]
+_REQUEST = paramiko.common.MSG_CHANNEL_REQUEST
+_handle_request = _Base._channel_handler_table[_REQUEST]
 
 
 def _note_fatal_signal(channel: paramiko.Channel, message: paramiko.Message) -> None:
@@ -107,7 +106,7 @@ def _note_fatal_signal(channel: paramiko.Channel, message: paramiko.Message) -> 
 
 
 class Link(_Base):  # type: ignore[misc]
-    _channel_handler_table: ClassVar = {**_Base._channel_handler_table, MSG_CHANNEL_REQUEST: _note_fatal_signal}
+    _channel_handler_table: ClassVar = {**_Base._channel_handler_table, _REQUEST: _note_fatal_signal}
 
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, default_window_size=SSH_WINDOW_BYTES, default_max_packet_size=SSH_PACKET_BYTES)
@@ -115,7 +114,8 @@ class Link(_Base):  # type: ignore[misc]
         self._opening = threading.local()
         self._refusals: dict[int, str] = {}
         self.set_log_channel(_log.name)
-        self.banner_timeout = self.handshake_timeout = self.auth_timeout = 24 * 3600  # the wire has the deadline
+        # The wire has the deadlines.
+        self.banner_timeout = self.handshake_timeout = self.auth_timeout = self.clear_to_send_timeout = 24 * 3600
         options = self.get_security_options()
         options.ciphers = sorted(options.ciphers, key=lambda name: (*_FASTEST_CIPHERS, name).index(name))
 
@@ -123,7 +123,7 @@ class Link(_Base):  # type: ignore[misc]
         """Unlike paramiko's keep-alive, this asks for an answer. It runs on the connection's own thread."""
         if self.clear_to_send.is_set():
             message = paramiko.Message()
-            message.add_byte(cMSG_GLOBAL_REQUEST)
+            message.add_byte(paramiko.common.cMSG_GLOBAL_REQUEST)
             message.add_string("keepalive@openssh.com")
             message.add_boolean(True)
             self._send_message(message)
@@ -131,7 +131,7 @@ class Link(_Base):  # type: ignore[misc]
     def widen(self, channel: paramiko.Channel, room: int) -> None:
         """Let the server send that many more bytes."""
         message = paramiko.Message()
-        message.add_byte(cMSG_CHANNEL_WINDOW_ADJUST)
+        message.add_byte(paramiko.common.cMSG_CHANNEL_WINDOW_ADJUST)
         message.add_int(channel.remote_chanid)
         message.add_int(room)
         self._send_user_message(message)

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from muster.constants import PROCESS_EXIT_WAIT_S, SSH_CONNECT_TIMEOUT_S
@@ -115,8 +116,6 @@ class _LocalProcess:
         environment = {**os.environ, "HOME": str(home), "PWD": str(home)}
         self._errors: _End | None = None
         if terminal:
-            import termios
-
             master, slave = os.openpty()
             _set_size(master, terminal)
             self._input = self._output = _End(master)
@@ -126,8 +125,6 @@ class _LocalProcess:
             stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
             self._input, self._output, self._errors = _End(stdin[1]), _End(stdout[0]), _End(stderr[0])
             theirs = (stdin[0], stdout[1], stderr[1])
-        import fcntl
-
         try:
             self._child = subprocess.Popen(
                 ["bash", "-c", command],
@@ -137,7 +134,7 @@ class _LocalProcess:
                 stdout=theirs[1],
                 stderr=theirs[2],
                 start_new_session=True,
-                preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if terminal else None,
+                preexec_fn=_terminal_taker() if terminal else None,
             )
         finally:
             for descriptor in set(theirs):
@@ -173,6 +170,19 @@ class _LocalProcess:
                 os.killpg(self._child.pid, signal.SIGHUP)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(PROCESS_EXIT_WAIT_S)
+
+
+def _terminal_taker() -> Callable[[], None]:
+    """What the child runs before its command. The imports come first, since a forked child must take no lock."""
+    import fcntl
+    import termios
+
+    def take_terminal() -> None:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):  # ignored, if we run in the background
+            signal.signal(number, signal.SIG_DFL)
+
+    return take_terminal
 
 
 def _set_size(descriptor: int, terminal: Terminal) -> None:

@@ -7,11 +7,10 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-import paramiko
-
 from muster.constants import SSH_CONNECT_TIMEOUT_S, SSH_MAX_SESSIONS, SSH_SESSION_WAIT_S, SSH_WINDOW_BYTES
 from muster.errors import Obstacle, Unreachable
 from muster.updater.transport.base import Completed, Process, Stream, Terminal, Transport
+from muster.updater.transport.lean import paramiko
 from muster.updater.transport.link import Link
 from muster.updater.transport.running import run_to_end
 

@@ -8,13 +8,12 @@ import socket
 import time
 from dataclasses import dataclass
 
-import paramiko
-
 from muster.constants import SSH_CONNECT_TIMEOUT_S
 from muster.errors import Obstacle, Unreachable
 from muster.updater.transport.base import Stream, Transport
 from muster.updater.transport.keys import LoginKey
 from muster.updater.transport.known_hosts import key_fingerprint, known_host_keys
+from muster.updater.transport.lean import paramiko
 from muster.updater.transport.link import Link, Wire
 from muster.updater.transport.proxy import Proxy, expand_proxy_command
 from muster.updater.transport.session import FAILURES, SshTransport
