@@ -40,14 +40,16 @@ def import_key(aws: Aws, name: str, public_key: str, tags: Mapping[str, str]) ->
     return reply["KeyPairId"] if reply else None
 
 
-def delete_key(aws: Aws, name: str, key_id: str) -> None:
-    """By id, so that a newer key pair of the same name is safe."""
+def delete_key(aws: Aws, name: str, key_id: str) -> bool:
+    """By id, so that a newer key pair of the same name is safe. False if EC2 knows no such key pair."""
     reply = aws.call_unless([codes.UNKNOWN_KEY], "ec2:DeleteKeyPair", KeyPairId=key_id)
     if reply is None or reply.get("KeyPairId"):
-        return
+        return reply is not None
     # EC2 names what it deleted. Emulators of it delete by name only, and answer a call by id with nothing done.
-    if read_keys(aws, [name]).get(name, {}).get("KeyPairId") == key_id:
-        aws.call("ec2:DeleteKeyPair", KeyName=name)
+    if read_keys(aws, [name]).get(name, {}).get("KeyPairId") != key_id:
+        return False
+    aws.call("ec2:DeleteKeyPair", KeyName=name)
+    return True
 
 
 def ensure_key(aws: Aws, cluster: str, key: KeyFound, public_key: str, *, in_use: bool) -> None:

@@ -100,9 +100,12 @@ class Lease:
 
     def _release(self) -> None:
         self._released.set()
-        if self._id:
-            with contextlib.suppress(CloudRefused):  # it expires by itself
-                keys.delete_key(self._aws, self._name, self._id)
+        if not self._id or self._lost:
+            return
+        with contextlib.suppress(CloudRefused):  # it expires by itself
+            for _ in attempts(LOCK_SETTLE_S):  # after a short command, EC2 may not know it yet
+                if keys.delete_key(self._aws, self._name, self._id):
+                    return
 
 
 def machine_id(state_dir: Path) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from muster.errors import ConfigError
 from muster.model import Instance, Market, Role
@@ -33,6 +33,8 @@ class AwsProvider:
         self._role_work: dict[str, Future[None]] = {}
         self._spot_work: list[Future[None]] = []
         self._head_profile_is_new = False
+        self._making: list[Future[Any]] = []
+        self._new: set[str] = set()
 
     @property
     def on_head(self) -> bool:
@@ -99,7 +101,13 @@ class AwsProvider:
         found = from_plain(recipes.Surveyed, survey.details)
         if found.spot:
             self._spot_work = [spawn(lambda: iam.enable_spot(self._aws))]
-        launching = prepare.prepare(self._aws, self._config, found, login_public_key)
+        # On its own thread, so that after Ctrl-C `tidy` can wait for what is still being made.
+        making = spawn(lambda: prepare.prepare(self._aws, self._config, found, login_public_key))
+        self._making = [making]
+        self._new = {
+            kind for kind, one in (("key pair", found.key), ("security group", found.group)) if one and not one.id
+        }
+        launching = making.result()
         self._head_profile_is_new = bool(found.head_profile and not found.head_profile.has_role)
         self._role_work = prepare.start_roles(self._aws, self._config, found, launching)
         return Blueprint(survey.supplies, to_plain(launching))
@@ -122,8 +130,9 @@ class AwsProvider:
         """`waiting` is told what is being waited for, in words that follow "Waiting for"."""
         from muster.providers.aws import tidy
 
-        wait(self._role_work.values())
-        return tidy.tidy(self._aws, self._fleet, self._config.name, waiting)
+        wait([*self._making, *self._role_work.values()])
+        new, self._new = self._new, set()
+        return tidy.tidy(self._aws, self._fleet, self._config.name, waiting, new)
 
     def create_image(
         self, instance_id: str, *, base_image: str, last_fingerprint: str, steps: int, waiting: Callable[[str], None]

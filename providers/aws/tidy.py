@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from muster.constants import AWS_TIDY_GRACE_S, AWS_TIDY_POLL_S, AWS_TIDY_S
+from muster.constants import AWS_NEW_ID_S, AWS_TIDY_GRACE_S, AWS_TIDY_POLL_S, AWS_TIDY_S
 from muster.errors import CloudRefused
 from muster.model import Instance, Power, Role
 from muster.providers.aws import leftovers, names
@@ -17,13 +17,17 @@ from muster.providers.aws.session import Aws
 from muster.providers.base import Tidied
 
 
-def tidy(aws: Aws, fleet: Fleet, cluster: str, waiting: Callable[[str], None]) -> Tidied:
+def tidy(aws: Aws, fleet: Fleet, cluster: str, waiting: Callable[[str], None], new: Collection[str] = ()) -> Tidied:
+    """`new` names the kinds that this process has made, which EC2 may not list yet."""
     listing = spawn(lambda: _once_ending(fleet))
     ended = spawn(lambda: _once_ended(fleet, listing.result(), waiting))
 
     def clear(what: str, find: Callable[[], list[Item]], *, after_end: bool = False) -> Tidied:
         try:
-            found = [item for item in find() if item.cluster == cluster and item.expires_at < aws.now()]
+            for _ in attempts(AWS_NEW_ID_S if what in new else 0):
+                found = [item for item in find() if item.cluster == cluster and item.expires_at < aws.now()]
+                if found:
+                    break
         except CloudRefused as error:
             return Tidied(left=(f"any {what}: {error.message}. {error.hint}".strip(),))
         if staying := [instance.id for instance in listing.result() if instance.alive or instance.parked]:

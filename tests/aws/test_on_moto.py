@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from muster.constants import LOCK_SETTLE_S
 from muster.errors import CloudRefused, ClusterBusy, ConfigError
 from muster.model import Power, Role
-from muster.providers.aws import groups, keys, lock, names
+from muster.providers.aws import groups, keys, leftovers, lock, names
 from muster.providers.aws.inventory import Inventory
 from muster.providers.aws.policies import user_policy
 from muster.providers.aws.provider import AwsProvider
@@ -263,6 +263,13 @@ def test_tidy_spares_a_stopped_cluster_and_a_kept_volume(cloud):
     [kept] = down(provider).kept
     assert "7 GB" in kept
     assert remains() == {"demo": ["volume"]}
+
+
+def test_tidy_waits_for_a_new_group_to_be_listed(cloud, monkeypatch):
+    provider, finders = cloud.provider(), [leftovers.find_groups, lambda *_: []]
+    prepare(provider)
+    monkeypatch.setattr(leftovers, "find_groups", lambda *words: (finders.pop() if finders[1:] else finders[0])(*words))
+    assert (len(down(provider).removed), remains()) == (3, {})
 
 
 def test_garbage_is_what_no_cluster_has_used_for_a_while(cloud):
