@@ -9,6 +9,8 @@ from .layout import AgentError, Json, encode
 from .limits import STEP_GRACE_S
 
 _PID_FILE = "/tmp/.muster-step.pid"
+# A step is ended by its process group, and not every runtime gives `exec` one of its own.
+_AS_LEADER = 'if ! kill -0 -$$ 2>/dev/null && command -v setsid >/dev/null; then exec setsid sh -c "$1"; fi; eval "$1"'
 
 
 def address(docker: Json, step: str = "") -> Json:
@@ -17,7 +19,7 @@ def address(docker: Json, step: str = "") -> Json:
 
 
 def step_argv(where: Json, shell: str) -> List[str]:
-    return _inside(where, "sh", "-c", f"{{ echo $$ >{_PID_FILE}; }} 2>/dev/null; {shell}")
+    return _inside(where, "sh", "-c", _AS_LEADER, "muster-step", f"{{ echo $$ >{_PID_FILE}; }} 2>/dev/null; {shell}")
 
 
 def inspect(where: Json) -> Optional[Json]:
