@@ -172,4 +172,4 @@ class Cluster:
             raise ConfigError(checked.file, checked.problems)
         if checked.problems:
             self._report(Findings(checked.file, checked.problems))
-        return Handle(checked.config, self._report, self._ask_passphrase)
+        return Handle(checked.config, self._report, self._ask_passphrase, checked.file)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from muster.cluster.store import Store
 from muster.constants import KNOWN_HEAD_TIMEOUT_S, SSH_CONNECT_TIMEOUT_S
-from muster.errors import MusterError, NoSuchCluster, NotReady, Unreachable, UsageError
+from muster.errors import MusterError, NoSuchCluster, NotReady, Obstacle, Unreachable, UsageError
 from muster.model import Instance, Power, Reporter, Role, ignore
 from muster.providers import open_provider
 from muster.schemas.config import ClusterConfig, Docker
@@ -41,8 +41,13 @@ def pick_head(instances: Sequence[Instance]) -> Instance | None:
 
 class Handle:
     def __init__(
-        self, config: ClusterConfig, report: Reporter = ignore, ask_passphrase: AskPassphrase | None = None
+        self,
+        config: ClusterConfig,
+        report: Reporter = ignore,
+        ask_passphrase: AskPassphrase | None = None,
+        file: str = "",
     ) -> None:
+        self.file = file or config.name
         self.config = config
         self.report = report
         self.store = Store(config)
@@ -112,7 +117,12 @@ class Handle:
         return self._login_key
 
     def connect(
-        self, instance: Instance, *, via: Transport | None = None, timeout: float = SSH_CONNECT_TIMEOUT_S
+        self,
+        instance: Instance,
+        *,
+        via: Transport | None = None,
+        timeout: float = SSH_CONNECT_TIMEOUT_S,
+        dial_timeout: float | None = None,
     ) -> Link:
         """One attempt. A worker is reached `via` the head."""
         if instance.home:
@@ -134,7 +144,7 @@ class Handle:
             proxy_command=None if via else self.config.auth.ssh_proxy_command,
             trust_first_use=self.config.provider.type == "local",
         )
-        transport = connect(target, via=via, timeout=timeout)
+        transport = connect(target, via=via, timeout=timeout, dial_timeout=dial_timeout)
         if not pinned:
             self.provider.record_host_key(instance.id, transport.host_key, keep_boot_key=False)
             instance = dataclasses.replace(instance, host_key=transport.host_key)
@@ -145,9 +155,8 @@ class Handle:
         known = self.store.known_head()
         if known is None or known.home or not known.host_key:
             return None
-        timeout = SSH_CONNECT_TIMEOUT_S if self.config.auth.ssh_proxy_command else KNOWN_HEAD_TIMEOUT_S
         try:
-            return self.connect(known, timeout=timeout)
+            return self.connect(known, dial_timeout=KNOWN_HEAD_TIMEOUT_S)
         except Unreachable:
             return None
 
@@ -180,9 +189,17 @@ class Handle:
             if wanted is None or wanted.id == head.instance.id:
                 yield head
                 return
-            link = self.connect(wanted, via=head.transport)
+            link = self._connect_worker(wanted, head.transport)
             with link.transport:
                 yield link
+
+    def _connect_worker(self, worker: Instance, via: Transport) -> Link:
+        try:
+            return self.connect(worker, via=via)
+        except Unreachable as error:
+            if error.obstacle is not Obstacle.HOST_KEY_CHANGED or not worker.boot_key:
+                raise
+        return self.connect(self.find_node(worker.id), via=via)  # it has just made a key of its own
 
     def _load_login_key(self) -> LoginKey:
         from muster.updater.transport.keys import agent_login_key, load_login_key

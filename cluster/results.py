@@ -19,6 +19,7 @@ class UpOptions:
     login_shells: bool = True
     usage_stats: bool | None = None  # False for --disable-usage-stats
     use_cache: bool = True
+    unattended: bool = True  # false: someone will read the plan, so it is worth a short wait for prices
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class TypeRow:
 
 @dataclass(frozen=True)
 class Change:
-    action: Literal["create", "launch", "resume", "replace", "copy", "run", "restart", "skip", "stop", "terminate"]
+    action: Literal[
+        "create", "launch", "resume", "replace", "copy", "run", "restart", "skip", "stop", "terminate", "remove"
+    ]
     text: str
 
 
@@ -67,6 +70,10 @@ class Question:
 
 
 Confirm = Callable[[Question], bool]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def agree(question: Question) -> bool:

@@ -74,6 +74,13 @@ class LaunchRefused(CloudRefused):
         self.cloud_code = cloud_code
 
 
+class Declined(MusterError):
+    code = "declined"
+
+    def __init__(self) -> None:
+        super().__init__("Nothing was changed.")
+
+
 class ClusterBusy(MusterError):
     """Another `up` holds the cluster's lock."""
 

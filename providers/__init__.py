@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from muster.providers.base import Account
+    from muster.model import Instance
+    from muster.providers.base import Account, Provider
     from muster.schemas.config import ClusterConfig
 
 
@@ -23,3 +25,20 @@ def open_provider(config: ClusterConfig, state_dir: Path) -> Account:
     from muster.providers.aws.provider import AwsProvider
 
     return AwsProvider(config, state_dir)
+
+
+def open_head_provider(config: ClusterConfig, state_dir: Path, hosts: Sequence[Instance]) -> Provider:
+    """For the monitor. `hosts` is what the laptop knows of the local provider's machines."""
+    if config.provider.type == "local":
+        from muster.providers.local import LocalProvider
+
+        local = LocalProvider(config, state_dir)
+        local.adopt(hosts)
+        return local
+    if config.provider.type == "aws":
+        from muster.providers.aws.provider import AwsProvider
+
+        aws = AwsProvider(config, state_dir)
+        aws.on_head = True
+        return aws
+    return open_provider(config, state_dir)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -25,6 +25,16 @@ def price_key(instance_type: str, market: Market, zone: str) -> str:
 
 
 Prices = Mapping[str, float]  # US dollars an hour, by price_key; an unknown price is absent
+
+
+def total_price(prices: Iterable[float | None]) -> float | None:
+    """Unknown if any part is."""
+    total = 0.0
+    for price in prices:
+        if price is None:
+            return None
+        total += price
+    return round(total, 4)
 
 
 @dataclass(frozen=True)

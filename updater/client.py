@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from muster import records
-from muster.constants import AGENT_CALL_S, AGENT_LEAVE_S, AGENT_SILENCE_S
+from muster.constants import AGENT_CALL_S, AGENT_LEAVE_S, AGENT_SILENCE_S, MONITOR_INSTALL_TIMEOUT_S
 from muster.errors import MusterError, Obstacle, Unreachable
 from muster.updater.bundle import agent_bundle
 from muster.updater.paths import AGENT_DIR, FIND_PYTHON, SETUP_LOG
@@ -79,9 +79,11 @@ class Agent:
         """What the node finds at that port: "open", "refused" or "timed out"."""
         return str(self._call("probe", {"host": host, "port": port})["answer"])
 
-    def pip_wheel(self) -> str:
-        """An absolute path P on the node such that `python3 P/pip` works."""
-        return str(self._call("pip-wheel", timeout=AGENT_LEAVE_S)["path"])
+    def build_environment(self, folder: str, requirements: Sequence[str]) -> tuple[str, str]:
+        """A Python of 3.10 or later, and a folder that holds these libraries for it."""
+        request = {"folder": folder, "requirements": requirements}
+        built = self._call("build-environment", request, timeout=MONITOR_INSTALL_TIMEOUT_S)
+        return built["python"], built["libraries"]
 
     def scrub_for_image(self, mount_paths: Sequence[str]) -> None:
         """Remove secrets, logs and those paths, but keep the setup journal. No new connection works afterwards."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from muster.model import Failure, Instance, Status
+from muster.model import Failure, Instance, Resources, Status
 from muster.providers.base import Blueprint, Prices
 from muster.schemas.config import ClusterConfig
 from muster.updater.paths import MONITOR_DIR
@@ -58,11 +58,15 @@ class Spec:
     config: ClusterConfig
     blueprint: Blueprint
     head: Instance
-    head_plan_id: str  # workers start once the head has finished this plan
+    started_at: float  # when the head was launched or resumed, by its own clock; the limits count from here
     recipes: Mapping[str, Recipe]  # by worker type
+    head_resources: Resources = field(default_factory=dict)
+    code: str = ""  # a digest of the Muster that wrote this, so that a new release reaches every agent
+    mount_targets: tuple[str, ...] = ()
     files_digest: str = ""
     rollout: Rollout = Rollout()
     handed: tuple[Instance, ...] = ()  # workers that the laptop launched, which listings may not show yet
+    hosts: tuple[Instance, ...] = ()  # with the local provider, every host and its pinned key
     prices: Prices = field(default_factory=dict)
     version: int = FORMAT_VERSION
 
@@ -81,5 +85,8 @@ class Bulletin:
     attempt: str = ""  # the Spec that it has read
     settled: bool = False  # the minimum has joined, and every running node has that Spec
     blocker: Failure | None = None  # what keeps that Spec from settling
+    head_stamp: str = ""  # the start of the head that all this is about
+    cloud_error: str = ""
+    head_has_left: bool = False  # the engine answers, but the head's own node is not in it
     synced: str = ""  # the word in SYNC_FILE, once every running worker has the files
     version: int = FORMAT_VERSION

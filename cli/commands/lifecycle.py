@@ -63,12 +63,13 @@ launch_options = options.together(
 )
 
 
-def _up_options(flags: dict[str, Any], **more: Any) -> UpOptions:
+def _up_options(flags: dict[str, Any], yes: bool, **more: Any) -> UpOptions:
     return UpOptions(
         timeout_s=flags["timeout"],
         login_shells=flags["use_login_shells"],
         usage_stats=False if flags["disable_usage_stats"] else None,
         use_cache=not flags["no_config_cache"],
+        unattended=yes,
         **more,
     )
 
@@ -88,7 +89,7 @@ def up(file: ClusterFile, changes: dict[str, Any], no_wait: bool, yes: bool, as_
     """
     with Progress(yes=yes) as progress:
         cluster = open_cluster(file, progress, min_workers=flags["min_workers"], max_workers=flags["max_workers"])
-        wanted = _up_options(flags, wait=not no_wait, **changes)
+        wanted = _up_options(flags, yes, wait=not no_wait, **changes)
         result = cluster.up(wanted, confirm=progress.confirm, confirm_rollback=progress.confirm_rollback)
     output.show(up_summary(result, file), err=as_json)
     if as_json:
@@ -143,7 +144,7 @@ def run(file: ClusterFile, command: tuple[str, ...], fetch: list[tuple[str, str]
             stderr=progress.making_way(terminal.write_stderr),
             stdin=terminal.piped_input(),
             fetch=fetch,
-            options=_up_options(flags),
+            options=_up_options(flags, yes),
             confirm=progress.confirm,
         )
     raise click.exceptions.Exit(code)

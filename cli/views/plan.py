@@ -24,6 +24,7 @@ ACTION_COLORS = {
     "stop": "yellow",
     "replace": "red",
     "terminate": "red",
+    "remove": "red",
     "skip": "dim",
 }
 

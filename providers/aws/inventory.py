@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from muster.constants import AWS_NEW_RESOURCE_S, GARBAGE_MIN_AGE_S, TAG_CLUSTER
 from muster.model import Instance, Power
 from muster.providers.aws import images as baked
-from muster.providers.aws import instances, leftovers, names
+from muster.providers.aws import instances, leftovers, names, prices
+from muster.providers.aws.cache import Cache
 from muster.providers.aws.codes import Refusal
 from muster.providers.aws.leftovers import Item
 from muster.providers.aws.pacing import each, finish, spawn
 from muster.providers.aws.session import Aws, filters
-from muster.providers.base import BakedImage, Tidied
+from muster.providers.base import BakedImage, Offering, Prices, Supply, Tidied
 
-__all__ = ["Cluster", "Inventory", "Item"]
+__all__ = ["Cluster", "Inventory", "Item", "default_region"]
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,27 @@ class Cluster:
         locked = any(item.expires_at > now for item in self.resources)
         return locked or any(instance.alive or instance.parked for instance in self.instances)
 
+    def garbage(self, now: float) -> list[Item]:
+        return [] if self.in_use(now) else _collectable(self.resources, now)
+
+
+def default_region() -> str | None:
+    import botocore.exceptions
+    import botocore.session
+
+    with contextlib.suppress(botocore.exceptions.BotoCoreError):
+        return os.environ.get("AWS_REGION") or botocore.session.get_session().get_config_variable("region") or None
+    return None
+
 
 class Inventory:
     def __init__(self, region: str) -> None:
+        self.region = region
         self._aws = Aws(region)
+
+    def prices(self, members: Sequence[Instance], cache_file: Path) -> Prices:
+        offerings = tuple(Offering(member.instance_type, member.zone, member.market) for member in members)
+        return prices.look_up(self._aws, Cache(cache_file), {"": Supply(offerings, {})})
 
     def clusters(self) -> list[Cluster]:
         """By name. One with no instance is listed for as long as anything of it is left."""
@@ -63,10 +84,10 @@ class Inventory:
     def garbage(self, now: float, images: bool = False) -> list[Item]:
         """Spares clusters in use, what a launch may have just made, and volumes that a file asked to keep."""
         clusters = self.clusters()
-        items = [item for cluster in clusters if not cluster.in_use(now) for item in cluster.resources]
+        items = [item for cluster in clusters for item in cluster.garbage(now)]
         if images:
-            items += self._unused_images({cluster.name for cluster in clusters if cluster.in_use(now)})
-        return [item for item in items if not item.keep and now - item.created_at >= GARBAGE_MIN_AGE_S]
+            items += _collectable(self._unused_images({each.name for each in clusters if each.in_use(now)}), now)
+        return items
 
     def remove(self, items: Sequence[Item]) -> Tidied:
         """Looks again first: a cluster may have been launched while the user was being asked."""
@@ -116,6 +137,10 @@ class Inventory:
             if row["SnapshotId"] not in held and names.TAG_LAST_STEP in names.tags_of(row)
         ]
         return [item for item in items if item.cluster not in busy]
+
+
+def _collectable(items: Iterable[Item], now: float) -> list[Item]:
+    return [item for item in items if not item.keep and now - item.created_at >= GARBAGE_MIN_AGE_S]
 
 
 def _nothing_if_denied(refusal: Refusal) -> list[Item]:

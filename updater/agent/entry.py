@@ -33,10 +33,10 @@ def _handle(archive: str, verb: str) -> int:
         from .network import knock
 
         return _say(layout.to_line({"answer": knock(argument["host"], argument["port"])}))
-    if verb == "pip-wheel":
-        from .pip_wheel import find
+    if verb == "build-environment":
+        from .environment import build
 
-        return _say(layout.to_line({"path": find(sys.version_info[:2])}))
+        return _say(layout.to_line(build(argument["folder"], argument["requirements"])))
     from .caller import ask
 
     for line in ask(archive, verb, argument):

@@ -56,7 +56,7 @@ def links(page: str, url: str, python: Version) -> List[str]:
     return _newest_first(found)
 
 
-def _settings() -> Dict[str, str]:
+def read_settings() -> Dict[str, str]:
     parser = configparser.RawConfigParser(strict=False)
     try:
         parser.read([*_CONFIG_FILES, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8")
@@ -67,16 +67,20 @@ def _settings() -> Dict[str, str]:
     return {name.lower().replace("_", "-"): value for name, value in pairs}
 
 
+def uses_index(settings: Dict[str, str]) -> bool:
+    return settings.get("no-index", "0").lower() in ("0", "false", "no", "off", "")
+
+
 def _sources(settings: Dict[str, str]) -> Iterator[str]:
     yield from settings.get("find-links", "").split()
-    if settings.get("no-index", "0").lower() in ("0", "false", "no", "off", ""):
+    if uses_index(settings):
         for index in (settings.get("index-url", _DEFAULT_INDEX), *settings.get("extra-index-url", "").split()):
             yield index.rstrip("/") + "/pip/"
     yield from _SYSTEM_FOLDERS
 
 
 def _fetch(python: Version) -> Tuple[str, bytes]:
-    settings, problems = _settings(), []
+    settings, problems = read_settings(), []
     for source in _sources(settings):
         try:
             for place in _candidates(source, python, settings):
@@ -84,7 +88,7 @@ def _fetch(python: Version) -> Tuple[str, bytes]:
                 if _runs_on(data, python):
                     return _file_name(place), data
         except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile) as error:
-            problems.append(f" {_without_password(source)}: {error}.")
+            problems.append(f" {without_password(source)}: {error}.")
     raise AgentError("Found no pip wheel through pip's find-links or index." + "".join(problems))
 
 
@@ -99,7 +103,7 @@ def _read(place: str, settings: Dict[str, str]) -> bytes:
     url = urlsplit(place)
     if url.scheme not in ("http", "https"):
         return layout.read(place)
-    request = urllib.request.Request(_without_password(place), headers={"Accept": "text/html, */*;q=0.1"})
+    request = urllib.request.Request(without_password(place), headers={"Accept": "text/html, */*;q=0.1"})
     if url.username:
         pair = f"{unquote(url.username)}:{unquote(url.password or '')}"
         request.add_unredirected_header("Authorization", "Basic " + base64.b64encode(pair.encode()).decode())
@@ -119,8 +123,8 @@ def _runs_on(wheel: bytes, python: Version) -> bool:
     return all(supports(line.decode(), python) for line in re.findall(rb"(?m)^Requires-Python:(.*)$", metadata))
 
 
-def _without_password(url: str) -> str:
-    return re.sub(r"//[^/]*@", "//", url, count=1)
+def without_password(url: str) -> str:
+    return re.sub(r"//[^/\s]*@", "//", url)
 
 
 def _file_name(place: str) -> str:

@@ -35,8 +35,14 @@ class SshTarget:
     trust_first_use: bool = False  # with no host_keys: go by known_hosts, or else take the key presented
 
 
-def connect(target: SshTarget, *, via: Transport | None = None, timeout: float = SSH_CONNECT_TIMEOUT_S) -> SshTransport:
-    """`via` makes the TCP connection, in place of this machine or the proxy command."""
+def connect(
+    target: SshTarget,
+    *,
+    via: Transport | None = None,
+    timeout: float = SSH_CONNECT_TIMEOUT_S,
+    dial_timeout: float | None = None,
+) -> SshTransport:
+    """`via` makes the TCP connection, in place of this machine or the proxy command. `dial_timeout` bounds TCP."""
     trusted, revoked = _expected_keys(target)
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as undo:
@@ -44,7 +50,7 @@ def connect(target: SshTarget, *, via: Transport | None = None, timeout: float =
         if target.proxy_command and via is None:
             proxy = Proxy(expand_proxy_command(target.proxy_command, target.host, target.port, target.user))
             undo.callback(proxy.close)
-        wire = Wire(proxy.socket if proxy else _dial(target, via, timeout), deadline)
+        wire = Wire(proxy.socket if proxy else _dial(target, via, dial_timeout or timeout), deadline)
         undo.callback(wire.close)
         link = Link(wire)
         undo.callback(link.close)

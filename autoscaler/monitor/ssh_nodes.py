@@ -1,0 +1,94 @@
+"""The monitor's work on real nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from muster import constants as limit
+from muster import records
+from muster.autoscaler.monitor.protocol import Secrets, Spec
+from muster.autoscaler.monitor.worker import Examination
+from muster.autoscaler.node_plans import engine_port_of, head_address
+from muster.model import Instance, Role
+from muster.updater.client import Agent
+from muster.updater.files.sync import relay, tree_stamp
+from muster.updater.host_keys import swap_host_key
+from muster.updater.paths import NODE_LOGS_DIR
+from muster.updater.plan import NodePlan, NodeReport
+from muster.updater.transport.base import Transport
+from muster.updater.transport.keys import login_key_from_text
+from muster.updater.transport.local import LocalTransport
+from muster.updater.transport.ssh import SshTarget, connect
+
+_EXAMINED_BYTES = 8000
+
+
+class SshNodes:
+    def __init__(self, home: Path, secrets: Secrets) -> None:
+        self._home = home
+        self._key = login_key_from_text(secrets.head_key_private)
+
+    def update(
+        self, spec: Spec, worker: Instance, plan: NodePlan, *, mounts: bool, connected: Callable[[], None]
+    ) -> NodeReport:
+        rules = spec.config.files
+        targets = [*(spec.mount_targets if mounts else ()), *(rules.synced if plan.head_started else ())]
+        with self._connect(spec, worker) as transport:
+            connected()
+            if targets:
+                relay(
+                    transport,
+                    targets,
+                    rules,
+                    from_container=spec.config.head_commands.docker is not None,
+                    to_container=plan.recipe.docker is not None,
+                    home=self._home,
+                )
+            return Agent(transport).submit(plan)
+
+    def revive(self, spec: Spec, node: Instance) -> NodeReport:
+        with self._connect(spec, node) as transport:
+            return Agent(transport).install()
+
+    def secure(self, spec: Spec, worker: Instance, record: Callable[[str, bool], None]) -> str:
+        with self._connect(spec, worker) as transport:
+            return swap_host_key(transport, record)
+
+    def keep_log(self, spec: Spec, worker: Instance) -> None:
+        with self._connect(spec, worker) as transport:
+            self._keep(worker, Agent(transport).output(limit.NODE_LOG_BYTES))
+
+    def examine(self, spec: Spec, worker: Instance) -> Examination:
+        with self._connect(spec, worker) as transport:
+            agent = Agent(transport)
+            output = agent.output(limit.NODE_LOG_BYTES)
+            self._keep(worker, output)
+            port = agent.probe(head_address(spec), engine_port_of(spec))
+        return Examination(port, output[-_EXAMINED_BYTES:].decode(errors="replace"))
+
+    def leave(self, spec: Spec, node: Instance) -> None:
+        with self._connect(spec, node) as transport:
+            Agent(transport).leave()
+
+    def files_stamp(self, spec: Spec) -> str:
+        rules, in_container = spec.config.files, spec.config.head_commands.docker is not None
+        return tree_stamp([*spec.mount_targets, *rules.synced], rules, in_container=in_container, home=self._home)
+
+    def power_off_head(self) -> None:
+        LocalTransport(self._home).run("sudo -n shutdown -h now")
+
+    def _connect(self, spec: Spec, node: Instance) -> Transport:
+        if node.role is Role.HEAD or node.home:
+            return LocalTransport(Path(node.home or self._home))
+        host = node.private_ip or ""
+        pinned = tuple(key for key in (node.host_key, node.boot_key) if key)
+        target = SshTarget(host, spec.config.auth.ssh_user, self._key, pinned)
+        return connect(target, dial_timeout=limit.SILENT_DIAL_TIMEOUT_S if node.host_key else limit.BOOT_DIAL_TIMEOUT_S)
+
+    def _keep(self, worker: Instance, output: bytes) -> None:
+        folder = self._home / NODE_LOGS_DIR
+        records.write_private(folder / f"{worker.id}.log", output)
+        logs = list(folder.glob("*.log"))
+        if len(logs) > limit.NODE_LOGS_KEPT:
+            min(logs, key=lambda log: log.stat().st_mtime).unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""One node's plan, from the cluster's spec."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from muster.autoscaler.engines.wiring import engine_port, wire_node
+from muster.autoscaler.monitor.protocol import Secrets, Spec
+from muster.autoscaler.orders import resources_of
+from muster.constants import NODE_DEADLINE_GRACE_S, REPORT_PORT
+from muster.model import Instance, Market, Resources, Role
+from muster.records import fingerprint
+from muster.updater.plan import NodePlan, Recipe, Safeguards, Uplink
+
+
+def head_address(spec: Spec) -> str:
+    return spec.head.private_ip or ""
+
+
+def engine_port_of(spec: Spec) -> int:
+    return spec.blueprint.engine_port or engine_port(spec.config)
+
+
+def report_port_of(spec: Spec) -> int:
+    return spec.blueprint.report_port or REPORT_PORT
+
+
+def plan_id(spec: Spec, node_type: str, recipe: Recipe) -> str:
+    """Changes when a node of this type has anything new to be told."""
+    kind, rollout = spec.config.node_types[node_type], spec.rollout
+    return fingerprint(
+        recipe,
+        (kind.resources, kind.labels, spec.config.limits, spec.config.token_auth, spec.config.engine),
+        (rollout.rerun_tokens, rollout.restart_tokens, rollout.login_shells, rollout.usage_stats),
+        (head_address(spec), spec.started_at, spec.code),
+    )
+
+
+def head_plan(spec: Spec, secrets: Secrets, recipe: Recipe) -> NodePlan:
+    return _plan(spec, secrets, spec.head, recipe, spec.head_resources)
+
+
+def worker_plan(spec: Spec, secrets: Secrets, worker: Instance, *, head_stamp: str, repair: str = "") -> NodePlan:
+    """A new `head_stamp` means that the head has restarted its engine, so the worker must too."""
+    kind, supply = spec.config.node_types[worker.node_type], spec.blueprint.supplies[worker.node_type]
+    plan = _plan(spec, secrets, worker, spec.recipes[kind.name], resources_of(kind, supply, worker.instance_type))
+    follows_head = spec.config.engine == "ray"
+    tokens = (head_stamp if follows_head else "", repair)
+    ports = (engine_port_of(spec),) if worker.home else (22, engine_port_of(spec))
+    return dataclasses.replace(
+        plan,
+        head_started=bool(head_stamp),
+        restart=plan.restart or bool(repair),
+        restart_tokens=plan.restart_tokens + tuple(filter(None, tokens)),
+        uplink=Uplink(head_address(spec), report_port_of(spec), secrets.uplink, other_ports=ports),
+    )
+
+
+def _plan(spec: Spec, secrets: Secrets, instance: Instance, recipe: Recipe, resources: Resources) -> NodePlan:
+    config, rollout = spec.config, spec.rollout
+    wiring = wire_node(
+        config,
+        instance,
+        resources=resources,
+        labels=config.node_types[instance.node_type].labels,
+        head_ip=head_address(spec),
+        token=secrets.token,
+        usage_stats=rollout.usage_stats,
+    )
+    max_hours = config.limits.max_hours
+    return NodePlan(
+        id=plan_id(spec, instance.node_type, recipe),
+        node_id=instance.id,
+        recipe=recipe,
+        env=wiring.env,
+        start_env=wiring.start_env,
+        files=wiring.files,
+        restart=rollout.restart,
+        setup=rollout.setup,
+        rerun_tokens=rollout.rerun_tokens,
+        restart_tokens=rollout.restart_tokens,
+        login_shells=rollout.login_shells,
+        leave_commands=wiring.leave_commands,
+        work_patterns=wiring.work_patterns,
+        safeguards=Safeguards(
+            on_ec2=config.provider.type == "aws",
+            spot=instance.market is Market.SPOT,
+            orphan_s=config.limits.orphan_minutes * 60 if instance.role is Role.WORKER else None,
+            deadline=spec.started_at + max_hours * 3600 + NODE_DEADLINE_GRACE_S if max_hours else None,
+        ),
+    )

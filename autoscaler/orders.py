@@ -1,0 +1,83 @@
+"""What to ask a provider for, and what it costs. The laptop and the monitor order alike."""
+
+from __future__ import annotations
+
+import uuid
+
+from muster.model import Instance, Market, Resources, Role
+from muster.providers.base import LaunchOrder, Offering, Prices, Supply, price_key
+from muster.records import fingerprint
+from muster.schemas.config import ClusterConfig, NodeType
+from muster.updater.first_boot import boot_script
+from muster.updater.plan import Safeguards
+from muster.updater.transport.keys import generate_key_pair
+
+HEAD_SUPPLY = ""  # the head's own entry among the supplies
+
+
+def machine_hash(node_type: NodeType) -> str:
+    """Covers what only a new machine can change."""
+    return fingerprint(node_type.node_config, node_type.disk_gb)
+
+
+def launch_hash(config: ClusterConfig, node_type: NodeType, role: Role, head_key: str) -> str:
+    """An EC2 worker trusts the head's key from its first boot, so under another head it is out of reach."""
+    bound = role is Role.WORKER and config.provider.type == "aws"
+    return f"{machine_hash(node_type)}.{fingerprint(head_key)[:8] if bound else ''}"
+
+
+def is_outdated(config: ClusterConfig, instance: Instance, head_key: str | None) -> bool:
+    """With no `head_key`, judges by the file alone."""
+    node_type = config.node_types.get(instance.node_type)
+    if node_type is None or (instance.role is Role.HEAD and node_type.name != config.head_type):
+        return True
+    machine, _, trust = instance.launch_hash.partition(".")
+    if head_key is not None and trust != launch_hash(config, node_type, instance.role, head_key).partition(".")[2]:
+        return True
+    checked = instance.role is Role.HEAD or config.replace_outdated_workers
+    return checked and machine != machine_hash(node_type)
+
+
+def make_order(
+    config: ClusterConfig, role: Role, node_type: str, offering: Offering, count: int, *, head_key: str, prices: Prices
+) -> LaunchOrder:
+    boot_key = generate_key_pair()
+    max_age_s = config.limits.max_hours * 3600 if config.limits.max_hours else None
+    on_ec2 = config.provider.type == "aws"
+    return LaunchOrder(
+        token=uuid.uuid4().hex,
+        role=role,
+        node_type=node_type,
+        offering=offering,
+        count=count,
+        launch_hash=launch_hash(config, config.node_types[node_type], role, head_key),
+        boot_key_public=boot_key.public,
+        boot_key_private=boot_key.private,
+        authorized_keys=(head_key,) if role is Role.WORKER else (),
+        boot_script=boot_script(Safeguards(on_ec2=True), config.auth.ssh_user, max_age_s) if on_ec2 else "",
+        price_per_hour=offering_price(config, node_type, offering, prices),
+    )
+
+
+def offering_of(instance: Instance) -> Offering:
+    return Offering(instance.instance_type, instance.zone, instance.market)
+
+
+def offering_price(config: ClusterConfig, node_type: str, offering: Offering, prices: Prices) -> float | None:
+    given = config.node_types.get(node_type)
+    if given and given.price_per_hour is not None:
+        return given.price_per_hour
+    return prices.get(price_key(offering.instance_type, offering.market, offering.zone))
+
+
+def instance_price(config: ClusterConfig, instance: Instance, prices: Prices) -> float | None:
+    price = offering_price(config, instance.node_type, offering_of(instance), prices)
+    return instance.price_per_hour if price is None else price
+
+
+def resources_of(node_type: NodeType, supply: Supply, instance_type: str) -> Resources:
+    return supply.resources.get(instance_type, node_type.resources)
+
+
+def is_parked_when_ended(config: ClusterConfig, instance: Instance) -> bool:
+    return config.provider.cache_stopped_nodes and instance.market is Market.ON_DEMAND

@@ -1,0 +1,63 @@
+"""An agent's report in the words that users see, for the head and for workers alike."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from muster.model import Failure, Instance, NodeState, NodeStatus
+from muster.updater.plan import NodeReport, Phase, Progress, StepReport
+
+_QUIET_STEP_S = 120.0
+
+
+def node_status(instance: Instance, state: NodeState, reason: str = "", **more: Any) -> NodeStatus:
+    return NodeStatus(
+        instance.id,
+        instance.role,
+        instance.node_type,
+        state,
+        reason,
+        instance.instance_type,
+        instance.market,
+        instance.zone,
+        instance.private_ip,
+        instance.public_ip,
+        launched_at=instance.launched_at,
+        **more,
+    )
+
+
+def step_state(report: NodeReport) -> NodeState:
+    if report.progress is Progress.FAILED:
+        return NodeState.FAILED
+    starting = report.step is None or report.step.phase is Phase.START
+    return NodeState.STARTING if starting else NodeState.SETTING_UP
+
+
+def describe_step(report: NodeReport) -> str:
+    step = report.step
+    if report.progress is Progress.WAITING:
+        return "waiting for the head"
+    if step is None:
+        return ""
+    quiet = f" (no output for over {_QUIET_STEP_S / 60:.0f} min)" if step.quiet_s >= _QUIET_STEP_S else ""
+    return f"{step.phase} {step.number}/{step.of}: {first_line(step.command)}{quiet}"
+
+
+def first_line(command: str) -> str:
+    lines = command.strip().splitlines() or [""]
+    return lines[0] + (" …" if len(lines) > 1 else "")
+
+
+def step_failure(instance: Instance, step: StepReport, now: float) -> Failure:
+    return Failure(
+        now,
+        "step_failed",
+        f"{step.phase} step {step.number} of {step.of} exited with code {step.exit_code}: {first_line(step.command)}",
+        type=instance.node_type,
+        node=instance.id,
+        command=step.command,
+        exit_code=step.exit_code,
+        output=step.output,
+        hint="Correct the command and run `muster up` again: it resumes at this step.",
+    )

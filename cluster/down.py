@@ -1,0 +1,116 @@
+"""`down`: instances first, then all that `up` made for them. On EC2 it needs no SSH."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from muster.cluster.handle import Handle
+from muster.cluster.results import Change, Confirm, DownResult, Question, count
+from muster.cluster.sweep import Fate, Sweep
+from muster.constants import EBS_USD_PER_GB_MONTH
+from muster.errors import Declined
+from muster.model import Instance, Market, Power, Role
+from muster.providers.base import Tidied
+from muster.schemas.config import ClusterConfig
+
+
+def down(
+    handle: Handle, *, terminate: bool, workers_only: bool, keep_min_workers: bool, confirm: Confirm
+) -> DownResult:
+    config = handle.config
+    instances = handle.instances()
+    spared = _minimum(config, instances) if keep_min_workers else set()
+    known = {instance.id for instance in instances}
+
+    def fate(instance: Instance) -> Fate:
+        # With the head kept, a worker that appears meanwhile is the monitor holding its minimum.
+        if instance.id in spared or (workers_only and (instance.role is Role.HEAD or instance.id not in known)):
+            return Fate.KEEP
+        never_ran = instance.power is Power.PENDING and not instance.host_key
+        parks = config.provider.cache_stopped_nodes and instance.market is Market.ON_DEMAND
+        return Fate.STOP if parks and not terminate and not never_ran else Fate.TERMINATE
+
+    changes = _changes(instances, fate)
+    if changes and not confirm(
+        Question(f"End {'the workers of ' if workers_only else ''}{config.name}?", changes=changes)
+    ):
+        raise Declined
+    return end_cluster(handle, instances, fate)
+
+
+def end_cluster(handle: Handle, instances: Sequence[Instance], fate: Callable[[Instance], Fate]) -> DownResult:
+    left = _release_hosts(handle, instances, fate) if handle.config.provider.type == "local" else []
+    sweep = Sweep(handle, fate)
+    sweep.end(instances)
+    return conclude(handle, sweep, left)
+
+
+def conclude(handle: Handle, sweep: Sweep, left: Sequence[str] = ()) -> DownResult:
+    running = sweep.finish()
+    if not any(instance.role is Role.HEAD for instance in sweep.kept.values()):
+        handle.store.forget_head()
+    tidied = Tidied()
+    if not (sweep.stopped or sweep.kept or running):
+        tidied = sweep.tidy()
+        handle.store.forget_cluster()
+    return DownResult(
+        handle.config.name,
+        tuple(sweep.terminated),
+        tuple(sweep.stopped),
+        tidied.removed,
+        left=(*left, *running, *tidied.left),
+        still_billing="; ".join(
+            filter(None, [_running(sweep.kept.values()), _disks(sweep.stopped.values()), *tidied.kept])
+        ),
+    )
+
+
+def _release_hosts(handle: Handle, instances: Sequence[Instance], fate: Callable[[Instance], Fate]) -> list[str]:
+    from muster.cluster import hosts
+
+    if not instances:
+        return []
+    ending = [host for host in hosts.all_hosts(handle) if fate(host) is not Fate.KEEP]
+    return hosts.release_hosts(handle, ending, head_too=any(host.role is Role.HEAD for host in ending))
+
+
+def _minimum(config: ClusterConfig, instances: Sequence[Instance]) -> set[str]:
+    workers = [instance for instance in instances if instance.role is Role.WORKER and instance.alive]
+    room = Counter({kind.name: kind.min_workers for kind in config.worker_types})
+    spared = set()
+    for worker in workers:
+        if room[worker.node_type] > 0:
+            room[worker.node_type] -= 1
+            spared.add(worker.id)
+    others = [worker.id for worker in workers if worker.id not in spared]
+    return spared | set(others[: max(0, config.min_workers - len(spared))])
+
+
+def name_nodes(instances: Sequence[Instance]) -> str:
+    heads = [f"the head {instance.id}" for instance in instances if instance.role is Role.HEAD]
+    workers = len(instances) - len(heads)
+    return " and ".join([*heads, *([count(workers, "worker")] if workers else [])])
+
+
+def _changes(instances: Sequence[Instance], fate: Callable[[Instance], Fate]) -> tuple[Change, ...]:
+    changes = []
+    if ending := [instance for instance in instances if fate(instance) is Fate.TERMINATE]:
+        disks = "; their disks will be lost" if any(instance.disk_gb for instance in ending) else ""
+        changes.append(Change("terminate", name_nodes(ending) + disks))
+    if stopping := [instance for instance in instances if fate(instance) is Fate.STOP and instance.alive]:
+        changes.append(Change("stop", f"{name_nodes(stopping)}; their disks are kept, and still bill"))
+    return tuple(changes)
+
+
+def _running(instances: Collection[Instance]) -> str:
+    alive = [instance for instance in instances if instance.alive]
+    return f"{name_nodes(alive)}, still running" if alive else ""
+
+
+def _disks(instances: Collection[Instance]) -> str:
+    if not instances:
+        return ""
+    size_gb = sum(instance.disk_gb for instance in instances)
+    cost = f" ({size_gb} GB, about ${size_gb * EBS_USD_PER_GB_MONTH:.0f} a month)" if size_gb else ""
+    return f"the disks of {count(len(instances), 'stopped node')}{cost}, until `muster down --terminate`"

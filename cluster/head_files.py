@@ -1,0 +1,107 @@
+"""Reading and writing Muster's files on the head, one round trip at a time."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from muster import records
+from muster.autoscaler.monitor import protocol
+from muster.autoscaler.monitor.protocol import Bulletin, Held, Secrets, Spec
+from muster.constants import MONITOR_STALE_S
+from muster.errors import MusterError
+from muster.updater.paths import FIND_PYTHON, MONITOR_DIR, REPORT_FILE
+from muster.updater.plan import NodeReport
+from muster.updater.transport.base import Transport
+
+T = TypeVar("T")
+
+_DIVIDER = "--muster-file--"
+_RECEIVE = """\
+import os, sys
+for path, size in zip(sys.argv[1::2], map(int, sys.argv[2::2])):
+    data, draft = sys.stdin.buffer.read(size), path + "." + str(os.getpid())
+    if len(data) < size: sys.exit("The files arrived incomplete.")
+    with open(draft, "wb") as file: file.write(data)
+    os.rename(draft, path)
+"""
+
+
+@dataclass(frozen=True)
+class HeadView:
+    """A file that is missing, or was not asked for, is None."""
+
+    now: float  # by the head's clock
+    report: NodeReport | None
+    bulletin: Bulletin | None
+    spec: Spec | None = None
+    secrets: Secrets | None = None
+    held: Held | None = None
+    run_script: str = ""
+
+    @property
+    def bulletin_age_s(self) -> float | None:
+        return None if self.bulletin is None else max(0.0, round(self.now - self.bulletin.status.time, 1))
+
+    @property
+    def live_bulletin(self) -> Bulletin | None:
+        return self.bulletin if (self.bulletin_age_s or 0.0) <= MONITOR_STALE_S else None
+
+
+def read_progress(transport: Transport) -> HeadView:
+    now, (report, bulletin) = _read(transport, [REPORT_FILE, protocol.BULLETIN_FILE])
+    return HeadView(now, _parse(NodeReport, report), _parse(Bulletin, bulletin))
+
+
+def read_all(transport: Transport) -> HeadView:
+    paths = [REPORT_FILE, protocol.BULLETIN_FILE, protocol.SPEC_FILE, protocol.SECRETS_FILE, protocol.HELD_FILE]
+    now, (report, bulletin, spec, secrets, held, script) = _read(transport, [*paths, protocol.RUN_FILE])
+    view = HeadView(
+        now,
+        _parse(NodeReport, report),
+        _parse(Bulletin, bulletin),
+        _parse(Spec, spec),
+        _parse(Secrets, secrets),
+        _parse(Held, held),
+        script.decode(errors="replace"),
+    )
+    if view.spec and view.spec.version > protocol.FORMAT_VERSION:
+        raise MusterError("A newer Muster manages this cluster.", "Upgrade Muster on this machine.", code="too_old")
+    return view
+
+
+def write(transport: Transport, files: Mapping[str, bytes], *, first: str = "", then: str = "") -> None:
+    """Each file is replaced in one step, in order. `first` and `then` are shell commands."""
+    sizes = shlex.join(word for path, data in files.items() for word in (path, str(len(data))))
+    receive = f'"$py" -I -S -c {shlex.quote(_RECEIVE)} {sizes}'
+    steps = filter(None, ["umask 077", f"mkdir -p {MONITOR_DIR}", first, receive, then])
+    done = transport.run(f"exec sh -c {shlex.quote(FIND_PYTHON + ' && '.join(steps))}", stdin=b"".join(files.values()))
+    if done.exit_code:
+        detail = done.stderr.decode(errors="replace").strip()
+        raise MusterError("Could not write Muster's files on the head.", "Check that its disk has room.", detail=detail)
+
+
+def read_tail(transport: Transport, paths: Sequence[str], lines: int) -> str:
+    done = transport.run("; ".join(f"tail -n {lines} {shlex.quote(path)} 2>/dev/null" for path in paths))
+    return done.stdout.decode(errors="replace").strip()
+
+
+def _read(transport: Transport, paths: Sequence[str]) -> tuple[float, list[bytes]]:
+    """What the user's shell prints at start-up comes before the first divider."""
+    divide = f"printf '\\n%s\\n' {_DIVIDER}"
+    script = "".join(f"{divide}; cat {shlex.quote(path)} 2>/dev/null; " for path in paths) + f"{divide}; date +%s"
+    done = transport.run(f"exec sh -c {shlex.quote(script)}")
+    _, *parts = done.stdout.split(f"\n{_DIVIDER}\n".encode())
+    if len(parts) != len(paths) + 1:
+        detail = (done.stdout + done.stderr).decode(errors="replace").strip()[-2000:]
+        raise MusterError("The head accepts the login but runs no command.", "Check auth.ssh_user.", detail=detail)
+    return float(parts[-1]) + 0.5, parts[:-1]  # `date` rounds down
+
+
+def _parse(kind: type[T], data: bytes) -> T | None:
+    try:
+        return records.loads(kind, data)
+    except (ValueError, TypeError, AttributeError):
+        return None

@@ -1,0 +1,139 @@
+"""The launches that the laptop makes itself, and the record that lets it undo them."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from muster.autoscaler.monitor.pacing import backoff_s
+from muster.autoscaler.orders import HEAD_SUPPLY, make_order
+from muster.autoscaler.pools import Pools, describe
+from muster.cluster.background import in_background, outcome
+from muster.cluster.handle import Handle
+from muster.constants import HEAD_POLL_S, LAUNCH_REPLAY_DEADLINE_S
+from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
+from muster.model import Instance, Note, Power, Role
+from muster.providers.base import Blueprint, LaunchOrder, Prices
+
+T = TypeVar("T")
+
+
+@dataclass
+class Ledger:
+    """What this call has started."""
+
+    before: Sequence[Instance]
+    launched: list[Instance] = field(default_factory=list)
+    resumed: list[Instance] = field(default_factory=list)
+    tokens: set[str] = field(default_factory=set)
+    calls: list[Future[Any]] = field(default_factory=list)
+    touched: bool = False
+    owns_head: bool = False  # then all that the head's monitor starts is this call's doing too
+
+    def shield(self, work: Callable[[], T]) -> T:
+        """Ctrl-C interrupts the wait, not the call, so its result is never lost."""
+        self.touched = True
+        self.calls.append(future := in_background(work))
+        return outcome(future)
+
+    @property
+    def workers(self) -> list[Instance]:
+        return [instance for instance in (*self.resumed, *self.launched) if instance.role is Role.WORKER]
+
+
+class Launcher:
+    def __init__(
+        self, handle: Handle, blueprint: Blueprint, ledger: Ledger, head_key: str, prices: Callable[[], Prices]
+    ) -> None:
+        self._handle = handle
+        self._blueprint = blueprint
+        self._ledger = ledger
+        self._head_key = head_key
+        self._prices = prices
+        self._pools = Pools()
+
+    def launch_head(self) -> Instance:
+        self._ledger.owns_head = True
+        return self._launch(Role.HEAD, self._handle.config.head_type, 1)[0]
+
+    def resume_head(self, head: Instance) -> Instance:
+        self._ledger.owns_head = True
+        if head.power is Power.STOPPING:
+            self._handle.report(Note(f"Waiting for {head.id} to finish stopping."))
+        while any(i.id == head.id and i.power is Power.STOPPING for i in self._handle.instances()):
+            time.sleep(HEAD_POLL_S)
+        return self._resume([head])[0]
+
+    def add_workers(self, resume: Sequence[Instance], launch: dict[str, int]) -> None:
+        """What cannot be had now is left to the monitor, which knows every fallback. A wrong request is raised."""
+        try:
+            self._resume(resume)
+        except LaunchRefused as error:
+            self._handle.report(Note(f"Could not resume the stopped workers: {error.message}", warning=True))
+        for node_type, count in launch.items():
+            try:
+                self._launch(Role.WORKER, node_type, count)
+            except CloudRefused as error:
+                if error.code != "no_capacity":
+                    raise
+
+    def _resume(self, instances: Sequence[Instance]) -> list[Instance]:
+        starting = [
+            dataclasses.replace(i, power=Power.PENDING, public_ip=None, launched_at=time.time()) for i in instances
+        ]
+
+        def start() -> None:
+            self._handle.provider.start([instance.id for instance in instances])
+            self._ledger.resumed += starting
+
+        if instances:
+            self._persist(start)
+        return starting
+
+    def _launch(self, role: Role, node_type: str, count: int) -> list[Instance]:
+        config, pools = self._handle.config, self._pools
+        offerings = self._blueprint.supplies[HEAD_SUPPLY if role is Role.HEAD else node_type].offerings
+        got: list[Instance] = []
+        now = time.time()  # held still, so that no pool is tried twice
+        while len(got) < count:
+            offering = pools.pick(node_type, offerings, now)
+            if offering is None:
+                raise CloudRefused(pools.explain(node_type, offerings, now, retries=False), code="no_capacity")
+            batch = pools.batch(node_type, offering, count - len(got), now)
+            order = make_order(config, role, node_type, offering, batch, head_key=self._head_key, prices=self._prices())
+            try:
+                got += self._place(order)
+            except LaunchRefused as refusal:
+                if refusal.remedy is Remedy.NONE:
+                    raise
+                pools.refused(order, refusal, now)
+                self._handle.report(Note(f"{describe(offering)} was refused: {refusal.cloud_code}", warning=True))
+        return got
+
+    def _place(self, order: LaunchOrder) -> list[Instance]:
+        def launch() -> list[Instance]:
+            instances = self._handle.provider.launch(self._blueprint, order)
+            self._ledger.launched += instances
+            return instances
+
+        self._ledger.tokens.add(order.token)
+        if instances := self._persist(launch):
+            return instances
+        raise LaunchRefused("It ended at once.", remedy=Remedy.OTHER_POOL, cloud_code="ended at once")
+
+    def _persist(self, call: Callable[[], T]) -> T:
+        deadline, failures = time.monotonic() + LAUNCH_REPLAY_DEADLINE_S, 0
+        while True:
+            try:
+                return self._ledger.shield(call)
+            except CloudUnavailable as error:
+                if time.monotonic() > deadline:
+                    raise
+                if not failures:
+                    self._handle.report(Note(f"{error.message} Trying again.", warning=True))
+                failures += 1
+                time.sleep(backoff_s(failures))

@@ -1,0 +1,201 @@
+"""An intent in the words of `plan`. Pure."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from muster.autoscaler.node_plans import head_plan
+from muster.autoscaler.orders import HEAD_SUPPLY, offering_price, resources_of
+from muster.autoscaler.progress import first_line
+from muster.cluster.inspection import Facts
+from muster.cluster.intent import Intent, missing_workers
+from muster.cluster.monitor_install import code_digest
+from muster.cluster.results import Change, TypeRow, UpPlan, count
+from muster.model import Instance, Role
+from muster.providers.base import Prices, Supply, total_price
+from muster.schemas.config import Auth, ClusterConfig, FileRules, NodeType
+from muster.updater.plan import Phase, PlannedStep, Recipe
+from muster.updater.recipe import preview
+
+_STEPS_NAMED = 6
+_SETUP_PHASES = (Phase.INITIALIZATION, Phase.CONTAINER, Phase.SETUP)
+
+
+def describe(facts: Facts, intent: Intent, prices: Prices, now: float) -> UpPlan:
+    config = facts.config
+    head = _row(facts, config.node_types[config.head_type], Role.HEAD, prices, now)
+    least = missing_workers(config, facts.survey, (), config.min_workers, prices)
+    workers = [
+        dataclasses.replace(_row(facts, kind, Role.WORKER, prices, now), min_count=least[kind.name])
+        for kind in config.worker_types
+    ]
+    changes = [
+        *(Change("create", text) for text in facts.survey.creates),
+        *_machine_changes(config, intent),
+        *(_updates(facts, intent) if intent.head_runs else _first_setup(facts, intent)),
+    ]
+    return UpPlan(
+        config.name,
+        config.provider.type,
+        config.provider.region,
+        (head, *workers),
+        tuple(changes) if any(change.action != "skip" for change in changes) else (),
+        min_cost_per_hour=_cost((row, row.min_count) for row in (head, *workers)),
+        max_cost_per_hour=_cost([(head, 1), *_dearest(workers, config.max_workers)]),
+        notes=facts.survey.notes if not intent.head_runs else (),
+        problems=facts.survey.problems,
+    )
+
+
+def _row(facts: Facts, kind: NodeType, role: Role, prices: Prices, now: float) -> TypeRow:
+    is_head = role is Role.HEAD
+    supply = facts.survey.supplies[HEAD_SUPPLY if is_head else kind.name]
+    offering = next(iter(supply.offerings), None)
+    instance_type = offering.instance_type if offering else ""
+    return TypeRow(
+        kind.name,
+        is_head,
+        instance_type if facts.config.provider.type == "aws" else "",
+        offering.market if offering else kind.market,
+        facts.survey.head_resources if is_head else resources_of(kind, supply, instance_type),
+        min_count=1 if is_head else kind.min_workers,
+        max_count=1 if is_head else min(kind.max_workers, facts.config.max_workers),
+        running=sum(i.alive and i.role is role and i.node_type == kind.name for i in facts.instances),
+        price_per_hour=offering_price(facts.config, kind.name, offering, prices) if offering else None,
+        image=_image(supply, now),
+        disk_gb=supply.disk_gb,
+    )
+
+
+def _image(supply: Supply, now: float) -> str:
+    if supply.baked is None:
+        return supply.image
+    hours = (now - supply.baked.created_at) / 3600
+    age = f"{hours * 60:.0f} min" if hours < 2 else f"{hours:.0f} h" if hours < 48 else f"{hours / 24:.0f} days"
+    return f"{supply.baked.id}, baked {age} ago"
+
+
+def _cost(counts: Iterable[tuple[TypeRow, int]]) -> float | None:
+    return total_price(row.price_per_hour and row.price_per_hour * number for row, number in counts if number)
+
+
+def _dearest(rows: Sequence[TypeRow], most: int) -> Iterator[tuple[TypeRow, int]]:
+    room = most - sum(row.min_count for row in rows)
+    for row in sorted(rows, key=lambda row: -(row.price_per_hour if row.price_per_hour is not None else 1e9)):
+        extra = max(0, min(room, row.max_count - row.min_count))
+        room -= extra
+        yield row, row.min_count + extra
+
+
+def _by_type(instances: Iterable[Instance]) -> str:
+    return ", ".join(f"{number} {name}" for name, number in Counter(i.node_type for i in instances).items())
+
+
+def _machine_changes(config: ClusterConfig, intent: Intent) -> Iterator[Change]:
+    for old in intent.old_heads:
+        if intent.head is None:
+            yield Change("replace", f"the head {old.id}, as its node_config or type changed. Its disk will be lost.")
+        else:
+            yield Change("terminate", f"{old.id}, a second head that was never set up")
+    if intent.head is None and not intent.old_heads:
+        yield Change("launch", f"the head ({config.head_type})")
+    elif intent.head and intent.head.parked:
+        yield Change("resume", f"the head {intent.head.id}")
+    draining = [i for i in intent.outdated if i.alive and intent.head_runs]
+    if draining:
+        yield Change("replace", f"{_by_type(draining)}, which no longer match the file, once their work has finished")
+    if ending := [i for i in intent.outdated if i not in draining]:
+        yield Change("terminate", f"{_by_type(ending)}, which no longer match the file or the head")
+    if intent.resume:
+        yield Change("resume", _by_type(intent.resume))
+    if intent.launch:
+        yield Change("launch", ", ".join(f"{number} {name}" for name, number in intent.launch.items()))
+
+
+def _first_setup(facts: Facts, intent: Intent) -> Iterator[Change]:
+    if intent.head is not None:
+        yield Change("run", "initialization and start commands, and any setup step that changed")
+        return
+    if facts.digests.files:
+        yield Change("copy", f"{count(len(facts.digests.files), 'file')} to every node")
+    for name, recipe in facts.recipes.items():
+        baked = facts.survey.supplies[name].baked
+        steps = _setup_steps(recipe.steps)
+        if steps and (name == HEAD_SUPPLY or name in intent.launch):
+            less = ", but for those that its baked image has done" if baked else ""
+            yield Change("run", f"{count(len(steps), 'setup step')} on {name or 'the head'}{less}")
+
+
+def _updates(facts: Facts, intent: Intent) -> Iterator[Change]:
+    view, config = facts.view, facts.config
+    if view is None or view.spec is None or view.secrets is None:
+        yield Change("run", "whatever the head and the workers have not finished")
+        return
+    before = view.spec
+    if before.files_digest != facts.digests.total and facts.digests.files:
+        yield Change("copy", "the mounted files that changed, to every node")
+    recipe = facts.recipes[HEAD_SUPPLY]
+    spec = dataclasses.replace(
+        before, config=config, rollout=intent.rollout, head_resources=facts.survey.head_resources
+    )
+    pending = preview(head_plan(spec, view.secrets, recipe), view.report)
+    yield from _step_changes("the head", recipe, pending)
+    restarts = any(step.phase is Phase.START for step in pending)
+    restarting = []
+    for name in sorted({i.node_type for i in facts.instances if i.alive and i.role is Role.WORKER} & {*facts.recipes}):
+        steps = _worker_steps(facts.recipes[name], before.recipes.get(name, Recipe()), intent)
+        yield from _step_changes(name, facts.recipes[name], steps)
+        if intent.rollout.restart and (steps or _wiring(config, name) != _wiring(before.config, name)):
+            restarting.append(name)
+    yield from _restart(facts, restarts, restarting)
+    if view.live_bulletin is None:
+        yield Change("restart", "the monitor, which is not running")
+    elif before.code != code_digest():
+        yield Change("restart", "the monitor, as this version of Muster; the nodes are not disturbed")
+    elif _settings(before.config) != _settings(config):
+        yield Change("copy", "the changed cluster file, to the monitor")
+
+
+def _restart(facts: Facts, head: bool, workers: Sequence[str]) -> Iterator[Change]:
+    engine = "Ray" if facts.config.engine == "ray" else "the start commands"
+    if facts.engine_dead:
+        yield Change("restart", "Ray, which is not running on the head")
+    elif head and facts.config.engine == "ray":
+        yield Change("restart", "Ray on every node. Work that is running will be lost.")
+    elif head or workers:
+        places = ", ".join(["the head"] * head + list(workers))
+        yield Change("restart", f"{engine} on {places}. Work that is running there will be lost.")
+
+
+def _worker_steps(recipe: Recipe, before: Recipe, intent: Intent) -> list[PlannedStep]:
+    rollout = intent.rollout
+    done = set() if rollout.rerun_tokens else {step.fingerprint for step in before.steps}
+    steps = [step for step in recipe.steps if step.fingerprint not in done]
+    return [step for step in steps if (rollout.restart if step.phase is Phase.START else rollout.setup)]
+
+
+def _step_changes(place: str, recipe: Recipe, pending: Sequence[PlannedStep]) -> Iterator[Change]:
+    steps = _setup_steps(pending)
+    for step in steps[:_STEPS_NAMED]:
+        yield Change("run", f"on {place}: {first_line(step.label or step.command)}")
+    if len(steps) > _STEPS_NAMED:
+        yield Change("run", f"on {place}: {count(len(steps) - _STEPS_NAMED, 'more step')}")
+    if skipped := len(_setup_steps(recipe.steps)) - len(steps):
+        yield Change("skip", f"on {place}: {count(skipped, 'finished step')}")
+
+
+def _setup_steps(steps: Iterable[PlannedStep]) -> list[PlannedStep]:
+    return [step for step in steps if step.phase in _SETUP_PHASES]
+
+
+def _wiring(config: ClusterConfig, name: str) -> object:
+    kind = config.node_types.get(name)
+    return kind and (kind.resources, kind.labels)
+
+
+def _settings(config: ClusterConfig) -> ClusterConfig:
+    """Without what differs from one laptop to another."""
+    provider = dataclasses.replace(config.provider, aws_credentials={})
+    return dataclasses.replace(config, provider=provider, auth=Auth(), files=FileRules())

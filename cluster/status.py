@@ -1,0 +1,152 @@
+"""`status`: the monitor's bulletin, checked against the cloud; or the cloud's word alone."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Generator, Sequence
+
+from muster.autoscaler.progress import describe_step, node_status, step_state
+from muster.cluster import head_files
+from muster.cluster.background import in_background, outcome
+from muster.cluster.handle import Handle, Link, pick_head
+from muster.cluster.head_files import HeadView
+from muster.constants import LISTING_PERIOD_S, STATUS_CONNECT_TIMEOUT_S, VERSION
+from muster.errors import CloudRefused, MusterError
+from muster.model import Cost, Instance, MonitorHealth, NodeState, NodeStatus, Power, Role, Status
+from muster.providers.base import total_price
+from muster.schemas.config import ClusterConfig
+from muster.updater.plan import Progress
+
+
+def status(handle: Handle) -> Status:
+    with contextlib.closing(watch_status(handle, 0.0)) as statuses:
+        return next(statuses)
+
+
+def watch_status(handle: Handle, period_s: float) -> Generator[Status, None, None]:
+    with contextlib.closing(_Observer(handle)) as observer:
+        while True:
+            yield observer.look()
+            time.sleep(period_s)
+
+
+class _Observer:
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._link: Link | None = None
+        self._listing: list[Instance] = []
+        self._listed_at = float("-inf")
+
+    def look(self) -> Status:
+        handle = self._handle
+        due = self._link is None or time.monotonic() - self._listed_at >= LISTING_PERIOD_S
+        listing = in_background(self._list) if due else None
+        view, trouble = None, ""
+        with contextlib.suppress(MusterError):
+            self._link = self._link or handle.connect_known_head()
+            view = self._read()
+        try:
+            if listing:
+                outcome(listing)
+        except CloudRefused as error:
+            if view is None or view.live_bulletin is None:
+                raise
+            return _with_warning(from_monitor(view, []), f"The cloud cannot be asked from here: {error.message}")
+
+        instances = [instance for instance in self._listing if instance.alive or instance.parked]
+        head = pick_head(instances)
+        if not instances and view is None:
+            raise handle.no_such_cluster()
+        if view is None and head and head.alive:
+            try:
+                self._link = handle.connect(head, timeout=STATUS_CONNECT_TIMEOUT_S)
+                handle.store.keep_head(self._link.instance)
+                view = self._read()
+            except MusterError as error:
+                trouble = f"The head cannot be reached. {error.message} {error.hint}".strip()
+        if view and view.live_bulletin:
+            return from_monitor(view, self._listing)
+        return from_cloud(handle.config, instances, view, trouble, time.time())
+
+    def close(self) -> None:
+        if self._link:
+            self._link.transport.close()
+            self._link = None
+
+    def _list(self) -> None:
+        self._listing, self._listed_at = self._handle.provider.list_instances(), time.monotonic()
+
+    def _read(self) -> HeadView | None:
+        try:
+            return head_files.read_progress(self._link.transport) if self._link else None
+        except MusterError:
+            self.close()
+            raise
+
+
+def from_monitor(view: HeadView, listing: Sequence[Instance]) -> Status:
+    """The monitor asks the cloud only now and then, so it may not know yet that a node has been ended."""
+    assert view.bulletin is not None
+    said = view.bulletin.status
+    ended = {instance.id for instance in listing if instance.power in (Power.ENDING, Power.GONE) and not instance.home}
+    status = dataclasses.replace(
+        said,
+        nodes=tuple(node for node in said.nodes if node.id not in ended or node.id == node.private_ip),
+        monitor=dataclasses.replace(said.monitor, age_s=view.bulletin_age_s),
+    )
+    if said.monitor.version == VERSION:
+        return status
+    versions = f"The monitor is Muster {said.monitor.version}, and this is {VERSION}."
+    return _with_warning(status, f"{versions} `muster up` replaces it without disturbing the nodes.")
+
+
+def from_cloud(
+    config: ClusterConfig, instances: Sequence[Instance], view: HeadView | None, trouble: str, now: float
+) -> Status:
+    """No node counts as ready, since nothing says that it is."""
+    head = pick_head(instances)
+    if head is None:
+        trouble = "The cluster has no head. `muster up` rebuilds it, and `muster down` ends it."
+    elif head.parked:
+        trouble = "The cluster is stopped; its disks still bill. `muster up` resumes it."
+    elif view and view.bulletin:
+        trouble = "The monitor is not running, so nothing is scaled. `muster up` starts it; `muster monitor` says why."
+    elif view:
+        trouble = "The monitor has not started yet. If no `muster up` is running, run it."
+    nodes = tuple(_node(config, instance, view) for instance in instances)
+    prices = [node.price_per_hour for node in nodes if node.state is not NodeState.STOPPED]
+    last = view.bulletin.status if view and view.bulletin else None
+    return Status(
+        config.name,
+        healthy=False,
+        monitor=MonitorHealth(False, view.bulletin_age_s if view else None, last.monitor.version if last else ""),
+        nodes=nodes,
+        failures=last.failures if last else (),
+        cost=Cost(total_price(prices)),
+        warnings=(trouble,),
+        region=config.provider.region,
+        time=now,
+    )
+
+
+def _node(config: ClusterConfig, instance: Instance, view: HeadView | None) -> NodeStatus:
+    report = view.report if view and instance.role is Role.HEAD else None
+    if instance.parked:
+        state, reason = NodeState.STOPPED, instance.end_reason
+    elif instance.power is Power.PENDING:
+        state, reason = NodeState.LAUNCHING, ""
+    elif report and report.progress in (Progress.RUNNING, Progress.FAILED):
+        state, reason = step_state(report), describe_step(report)
+    elif instance.boot_key and not instance.host_key:
+        state, reason = NodeState.BOOTING, ""
+    else:
+        state, reason = NodeState.STARTING, "running; only the monitor knows whether it is ready"
+    kind = config.node_types.get(instance.node_type)
+    price = kind.price_per_hour if kind and kind.price_per_hour is not None else instance.price_per_hour
+    return node_status(instance, state, reason, since=instance.launched_at, price_per_hour=price)
+
+
+def _with_warning(status: Status, warning: str) -> Status:
+    return dataclasses.replace(status, warnings=(*status.warnings, warning))

@@ -1,0 +1,177 @@
+"""Follows the head's agent and the monitor until the cluster is ready, or cannot be."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from muster import constants as limit
+from muster.autoscaler.monitor import protocol
+from muster.autoscaler.monitor.protocol import Bulletin
+from muster.autoscaler.progress import describe_step, node_status, step_failure, step_state
+from muster.cluster import head_files
+from muster.cluster.handle import Handle
+from muster.cluster.head_files import HeadView
+from muster.cluster.head_link import Deadline, HeadLink
+from muster.cluster.head_setup import Handover, revive_agent
+from muster.errors import CloudRefused, MusterError, NotReady, StepFailed
+from muster.model import Failure, Instance, NodeRows, NodeState, NodeStatus, Note, Power, Role
+from muster.updater.paths import MONITOR_LOG
+from muster.updater.plan import NodeReport, Progress
+
+_SERVING = (NodeState.READY, NodeState.IDLE)
+
+
+class HeadFailed(StepFailed):
+    """A step failed on the head, so workers have nothing to join."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    bulletin: Bulletin
+    report: NodeReport
+    head_done_at: float  # by time.monotonic
+
+
+def booting_rows(instances: Sequence[Instance]) -> NodeRows:
+    """For the time before a monitor reports."""
+    states = {Power.PENDING: NodeState.LAUNCHING, Power.RUNNING: NodeState.BOOTING}
+    return NodeRows(tuple(node_status(i, states[i.power], since=i.launched_at) for i in instances if i.alive))
+
+
+def error_for(failure: Failure, role: str) -> MusterError:
+    if failure.code == "launch_refused":
+        return CloudRefused(failure.message, failure.hint, code="no_capacity")
+    message = f"{role.capitalize()} {failure.node} ({failure.type}): {failure.message}"
+    kind = NotReady if failure.code == "unreachable" else HeadFailed if role == Role.HEAD else StepFailed
+    whole_command = f"$ {failure.command}\n" if "\n" in failure.command.strip() else ""
+    return kind(message, failure.hint, code=failure.code, detail=whole_command + failure.output)
+
+
+class Watch:
+    def __init__(
+        self, handle: Handle, head: HeadLink, handover: Handover, chores: Sequence[Future[Any]], deadline: Deadline
+    ) -> None:
+        self._handle = handle
+        self._head = head
+        self._handover = handover
+        self._chores = [*handover.chores, *chores]
+        self._deadline = deadline
+        self._rows: tuple[NodeStatus, ...] = ()
+        self._changed_at = self._heard_at = time.monotonic()
+        self._said: set[object] = set()
+
+    def until_ready(self, *, workers: bool) -> Ready:
+        head_done_at = None
+        while True:
+            view = self._head.call(head_files.read_progress)
+            report, bulletin = self._report(view), self._bulletin(view)
+            self._show(report, bulletin)
+            self._raise_failures(report, bulletin, workers)
+            if report.progress is Progress.DONE:
+                head_done_at = head_done_at or time.monotonic()
+                joined = (
+                    bulletin
+                    and bulletin.head_stamp == report.start_stamp
+                    and bulletin.status.nodes[0].state in _SERVING
+                )
+                if bulletin and joined and (bulletin.settled or not workers) and all(c.done() for c in self._chores):
+                    self._raise_failures(report, None, workers)
+                    return Ready(bulletin, report, head_done_at)
+            self._explain(bulletin)
+            self._deadline.check(self._awaited())
+            time.sleep(limit.PROGRESS_POLL_S if head_done_at is None else limit.PROGRESS_POLL_S / 2)
+
+    def _report(self, view: HeadView) -> NodeReport:
+        report = view.report
+        if report is None or view.now - report.time > limit.POLL_AFTER_S:
+            report = revive_agent(self._head)
+        if report.progress is Progress.EMPTY:
+            raise MusterError("The head has rebooted.", "Run `muster up` again: it carries on from there.")
+        if report.plan_id != self._handover.plan_id:
+            raise MusterError("Another `up` has given the head a newer plan.", code="cluster_busy")
+        return report
+
+    def _bulletin(self, view: HeadView) -> Bulletin | None:
+        bulletin = view.live_bulletin
+        if bulletin and bulletin.attempt == self._handover.spec.attempt:
+            self._heard_at = time.monotonic()
+            return bulletin
+        if not self._handover.monitor.done():
+            self._heard_at = time.monotonic()
+        elif time.monotonic() - self._heard_at > limit.MONITOR_START_DEADLINE_S:
+            logs = [protocol.CRASH_LOG, MONITOR_LOG]
+            detail = self._head.call(lambda transport: head_files.read_tail(transport, logs, limit.FAILURE_LINES))
+            raise MusterError("The monitor does not run on the head.", code="monitor_failed", detail=detail)
+        return None
+
+    def _show(self, report: NodeReport, bulletin: Bulletin | None) -> None:
+        if bulletin:
+            head, *others = bulletin.status.nodes
+            others = [node for node in others if node.state is not NodeState.STOPPED]
+        else:
+            head, others = None, list(self._rows[1:] or booting_rows(self._handover.spec.handed).nodes)
+        if (
+            head is None
+            or report.progress is not Progress.DONE
+            or (bulletin and bulletin.head_stamp != report.start_stamp)
+        ):
+            reason = describe_step(report) or ("" if bulletin else "starting the monitor")
+            since = report.step.started_at if report.step else 0.0
+            head = node_status(self._head.instance, step_state(report), reason, since=since)
+        rows = (head, *others)
+        if _gist(rows) != _gist(self._rows):
+            self._changed_at = time.monotonic()
+        if rows != self._rows:
+            self._rows = rows
+            self._handle.report(NodeRows(rows))
+
+    def _raise_failures(self, report: NodeReport, bulletin: Bulletin | None, workers: bool) -> None:
+        if report.progress is Progress.FAILED and report.step:
+            raise error_for(step_failure(self._head.instance, report.step, report.time), Role.HEAD)
+        for chore in self._chores:
+            if chore.done():
+                chore.result()
+        blocker = bulletin and bulletin.blocker
+        if bulletin is None or not blocker:
+            return
+        if blocker.node == self._head.instance.id:
+            if bulletin.head_stamp == report.start_stamp:
+                raise error_for(blocker, Role.HEAD)
+        elif workers:
+            raise error_for(blocker, Role.WORKER)
+
+    def _explain(self, bulletin: Bulletin | None) -> None:
+        """Each thing once."""
+        if bulletin:
+            for failure in reversed(bulletin.status.failures):
+                if failure.time >= self._handover.given_at and failure != bulletin.blocker:
+                    self._say(failure, f"{failure.node or failure.type}: {failure.message}")
+        if time.monotonic() - self._changed_at < limit.EXPLAIN_WAIT_AFTER_S:
+            return
+        running_steps = any(node.state is NodeState.SETTING_UP for node in self._rows)
+        if not running_steps:
+            self._say(self._awaited(), f"Still waiting for {self._awaited()}.")
+        if bulletin and bulletin.cloud_error:
+            self._say("cloud", f"The monitor cannot use the cloud: {bulletin.cloud_error}")
+
+    def _say(self, key: object, text: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            self._handle.report(Note(text, warning=True))
+
+    def _awaited(self) -> str:
+        late = [node for node in self._rows if node.state not in _SERVING or not node.current]
+        if not late:
+            return "the monitor to launch the minimum workers"
+        node = late[0]
+        name = "the head" if node.role is Role.HEAD else node.id or node.type
+        more = f" and {len(late) - 1} more" if late[1:] else ""
+        return f"{name} ({node.state}{': ' if node.reason else ''}{node.reason.rstrip('.')}){more}"
+
+
+def _gist(rows: Sequence[NodeStatus]) -> list[tuple[str, NodeState, str]]:
+    return [(node.id, node.state, node.reason) for node in rows]
