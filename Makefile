@@ -1,0 +1,90 @@
+# Each target installs what it needs, into a virtual environment in this folder. `make help` lists them.
+PYTHON ?= python3
+BIN := .venv/bin
+DEV := .venv/.installed
+ENVIRONMENT := $(PYTHON) scripts/environment.py
+REQUIREMENTS := pyproject.toml $(wildcard constraints/*.txt)
+
+# The long folders go first, so that both workers finish together. `make test TESTS=tests/planner` narrows a run.
+LONG_TESTS := tests/e2e/ tests/engines/ tests/project/
+TESTS ?= $(LONG_TESTS) $(filter-out $(LONG_TESTS),$(sort $(dir $(wildcard tests/*/test_*.py))))
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+QUICK := $(PYTEST) -m "not slow" $(TESTS)
+BENCHMARKS := race planner files scale monitor_scale
+OLD_RAYS := 2.9.3 2.40.0
+
+.PHONY: help demo test test-quick test-pythons test-old-ray chaos lint bench $(BENCHMARKS:%=bench-%) \
+	docs screens smoke-aws minicloud constraints
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-14s%s\n", $$1, $$2}'
+
+demo: .venv-demo/.installed ## A Ray cluster on this machine grows under a job, and is torn down
+	@sh scripts/demo.sh .venv-demo/bin/muster
+
+test: $(DEV) minicloud ## Every test. Those on the simulated EC2 need root on Debian
+	$(BIN)/python $(PYTEST) $(TESTS)
+
+test-quick: $(DEV) ## The tests that start no processes
+	$(BIN)/python $(QUICK)
+
+test-pythons: ## The quick tests on Python 3.10 and 3.13, and on the lowest versions of the dependencies
+	$(ENVIRONMENT) .venv-3.10 --python 3.10 -- -e '.[test]'
+	.venv-3.10/bin/python $(QUICK)
+	$(ENVIRONMENT) .venv-3.13 --python 3.13 -- -e '.[test]'
+	.venv-3.13/bin/python $(QUICK)
+	$(ENVIRONMENT) .venv-lowest --python 3.10 -- -c constraints/lowest.txt -e '.[test]'
+	.venv-lowest/bin/python $(QUICK)
+
+test-old-ray: $(DEV) ## The engine's tests against older releases of Ray
+	set -e; for version in $(OLD_RAYS); do \
+		$(ENVIRONMENT) .venv-ray-$$version --python 3.11 -- "ray[default]==$$version" 'setuptools<70'; \
+		MUSTER_TEST_RAY_PYTHON=.venv-ray-$$version/bin/python $(BIN)/python -m pytest tests/engines/test_real_ray.py; \
+	done
+
+chaos: $(DEV) ## The monitor against 10,000 random histories of faults
+	MUSTER_CHAOS_SEEDS=10000 $(BIN)/python -m pytest -n 2 --timeout 0 tests/chaos
+
+lint: $(DEV) ## ruff, mypy --strict and the layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+
+bench: $(BENCHMARKS:%=bench-%) ## Every benchmark. One: bench-race, -planner, -files, -scale, -monitor_scale
+
+$(BENCHMARKS:%=bench-%): bench-%: $(DEV)
+	$(BIN)/python -m benchmarks.$*
+
+docs: $(DEV) ## Rewrite the tables of docs/configuration.md from the schema
+	$(BIN)/python docs/tools/configuration.py
+
+screens: $(DEV) ## Redraw the README's picture from a run on the simulated EC2
+	$(BIN)/python -m docs.tools.screens
+
+smoke-aws: .venv-smoke/.installed ## Launch, scale and tear down a tiny cluster in YOUR AWS account. It costs money
+	.venv-smoke/bin/python scripts/smoke_aws.py
+
+constraints: ## Pin the newest versions that pyproject.toml allows, for Python 3.11
+	rm -rf .venv-pins
+	$(ENVIRONMENT) .venv-pins --python 3.11 -- -e '.[dev]'
+	.venv-pins/bin/python -m pip freeze --exclude-editable > constraints/python3.11.txt
+
+# Built ahead, so that no test's deadline pays for it.
+minicloud:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		tests/minicloud/minicloud run --docker 1 -- true; \
+	fi
+
+$(DEV): $(REQUIREMENTS)
+	$(ENVIRONMENT) .venv --pinned -- -e '.[dev]'
+	@touch $@
+
+.venv-demo/.installed: $(REQUIREMENTS)
+	$(ENVIRONMENT) .venv-demo --pinned -- -e '.[embedded]'
+	@touch $@
+
+.venv-smoke/.installed: $(REQUIREMENTS)
+	$(ENVIRONMENT) .venv-smoke --pinned -- -e .
+	@touch $@
