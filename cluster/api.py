@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ class Cluster:
         self._overrides = overrides
         self._report = report
         self._ask_passphrase = ask_passphrase and functools.cache(ask_passphrase)
+        self._temporary = False
 
     @classmethod
     def from_file(
@@ -93,6 +95,7 @@ class Cluster:
         )
 
     def status(self) -> Status:
+        """Nodes, usage, waiting work, failures and cost. An unhealthy cluster is a result, not an error."""
         from muster.cluster.status import status
 
         return status(self.handle)
@@ -157,6 +160,7 @@ class Cluster:
         from muster.cluster.temporary import start
 
         self.handle = start(self._checked(launching=True), _DEFAULTS, agree)
+        self._temporary = True
         return self
 
     def __exit__(
@@ -164,6 +168,7 @@ class Cluster:
     ) -> None:
         from muster.cluster.temporary import finish
 
+        self._temporary = False
         finish(self.handle)
 
     def _checked(self, *, launching: bool) -> Handle:
@@ -172,4 +177,8 @@ class Cluster:
             raise ConfigError(checked.file, checked.problems)
         if checked.problems:
             self._report(Findings(checked.file, checked.problems))
-        return Handle(checked.config, self._report, self._ask_passphrase, checked.file)
+        config = checked.config
+        if self._temporary:  # an `up` inside the block must neither lift its time limit nor aim at another cluster
+            first = self.handle.config
+            config = dataclasses.replace(config, name=first.name, provider=first.provider, limits=first.limits)
+        return Handle(config, self._report, self._ask_passphrase, checked.file)

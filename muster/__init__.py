@@ -9,16 +9,44 @@ from muster.constants import VERSION
 
 if TYPE_CHECKING:
     from muster.cluster.api import Cluster
-    from muster.cluster.results import UpOptions
-    from muster.errors import MusterError
+    from muster.cluster.results import DownResult, ExecResult, Question, UpOptions, UpPlan, UpResult
+    from muster.errors import CloudRefused, ConfigError, MusterError, NoSuchCluster, NotReady, StepFailed, UsageError
+    from muster.model import Event, NodeState, NodeStatus, Note, Role, Status
 
-__all__ = ["Cluster", "MusterError", "UpOptions"]
+__all__ = [
+    "CloudRefused",
+    "Cluster",
+    "ConfigError",
+    "DownResult",
+    "Event",
+    "ExecResult",
+    "MusterError",
+    "NoSuchCluster",
+    "NodeState",
+    "NodeStatus",
+    "NotReady",
+    "Note",
+    "Question",
+    "Role",
+    "Status",
+    "StepFailed",
+    "UpOptions",
+    "UpPlan",
+    "UpResult",
+    "UsageError",
+]
 __version__ = VERSION
 
-_HOMES = {"Cluster": "muster.cluster.api", "MusterError": "muster.errors", "UpOptions": "muster.cluster.results"}
+_HOMES = ("muster.model", "muster.errors", "muster.cluster.results", "muster.cluster.api")  # the lightest first
 
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> Any:
+        for home in map(import_module, _HOMES if name in __all__ else ()):
+            if hasattr(home, name):
+                return getattr(home, name)
         raise AttributeError(f"module 'muster' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

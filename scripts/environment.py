@@ -78,7 +78,7 @@ def main():
     if options.pinned and pins.exists():
         wanted += ["--constraint", str(pins.relative_to(ROOT))]
     print(f"Installing into {options.folder.name}. The first time takes a minute or two.", flush=True)
-    command = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted]
+    command = [python, "-m", "pip", "install", "-qq", "--disable-pip-version-check", *wanted]
     sys.exit(subprocess.call(command, cwd=ROOT))
 
 
