@@ -56,6 +56,7 @@ class Supply:
     image: str = ""  # the base image, never a baked one
     baked: BakedImage | None = None  # what launches use instead of `image`
     disk_gb: int = 0
+    image_fit: str = ""  # types can share a baked image only if this is equal, as well as base image and steps
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,90 @@
-"""Turns a node into a private image."""
+"""The short-lived cluster in which images are baked, and turning one of its nodes into a private image."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from muster.constants import AWS_IMAGE_S
+from muster import constants as limit
 from muster.errors import CloudRefused, CloudUnavailable, NotReady
 from muster.providers.aws import codes, images, names
 from muster.providers.aws.instances import Fleet
 from muster.providers.aws.pacing import attempts
-from muster.providers.aws.session import Aws, filters
-from muster.providers.base import BakedImage
+from muster.providers.aws.recipes import HEAD, Surveyed
+from muster.providers.aws.session import Aws, Json, filters
+from muster.providers.base import BakedImage, Survey
+from muster.records import from_plain, to_plain
+from muster.schemas.config import ClusterConfig, Limits, NodeType
+
+_NETWORK = ("SubnetId", "SubnetIds", "SecurityGroupIds", "SecurityGroups", "NetworkInterfaces", "Placement")
+_ONE_NODES_OWN = ("PrivateIpAddress", "PrivateIpAddresses", "Ipv6Addresses", "NetworkInterfaceId")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What an image has done, and for whom."""
+
+    supplies: tuple[str, ...]  # the keys of those that it is made for
+    last_step: str  # a fingerprint
+    chain: tuple[str, ...]  # the fingerprints of the file's own steps
+    steps: int
+
+
+def bakery(config: ClusterConfig) -> ClusterConfig:
+    """A cluster of another name, so the file's own monitor, lock and `down` have nothing to do with its nodes.
+
+    They are all workers, which get no rights over EC2, and a node that powers off is terminated.
+    """
+    provider, head = config.provider, config.node_types[config.head_type]
+    return dataclasses.replace(
+        config,
+        name=config.name + limit.BAKE_SUFFIX,
+        provider=dataclasses.replace(
+            provider,
+            cache_stopped_nodes=False,
+            use_internal_ips=provider.use_internal_ips and not provider.use_external_head_ip,
+            head_policies=(),
+            worker_policies=tuple(dict.fromkeys((*provider.head_policies, *provider.worker_policies))),
+        ),
+        node_types={kind.name: _disposable(kind, head) for kind in (head, *config.worker_types)},
+        limits=Limits(max_hours=limit.BAKE_LEASE_S / 3600),
+        use_baked_image=False,
+    )
+
+
+def headless(survey: Survey) -> Survey:
+    """With no role for a head, and the workers where a head would be: within the laptop's reach."""
+    details = dataclasses.replace(from_plain(Surveyed, survey.details), head_profile=None)
+    reachable = {offering.subnet for offering in survey.supplies[HEAD].offerings}
+    supplies = {}
+    for key, supply in survey.supplies.items():
+        near = tuple(offering for offering in supply.offerings if offering.subnet in reachable)
+        supplies[key] = dataclasses.replace(supply, offerings=near or supply.offerings)
+    return dataclasses.replace(survey, supplies=supplies, details=to_plain(details))
+
+
+def make_image(
+    config: ClusterConfig, survey: Survey, instance_id: str, contents: Contents, waiting: Callable[[str], None]
+) -> BakedImage:
+    """`config` is the file's own, and `survey` its bakery's."""
+    key = contents.supplies[0]
+    base, fit = from_plain(Surveyed, survey.details).recipes[key].image, survey.supplies[key].image_fit
+    tags = {
+        names.TAG_BASE_IMAGE: base.id,
+        names.TAG_BASE_KIND: base.default_kind,  # which outlasts a default image's id
+        names.TAG_LAST_STEP: images.fitted(fit, [contents.last_step])[0],
+        names.TAG_STEPS: str(contents.steps),
+        images.TAG_CHAIN: images.digest_list(images.fitted(fit, contents.chain)),
+        images.TAG_BAKED_FOR: images.digest_list([images.owner_of(config.name, one) for one in contents.supplies]),
+    }
+    aws = Aws(config.provider.region, config.provider.aws_credentials)
+    return create_image(aws, config.name, instance_id, {name: text for name, text in tags.items() if text}, waiting)
 
 
 def image_tags(fleet: Fleet, instance_id: str, base_image: str, last_fingerprint: str, steps: int) -> dict[str, str]:
@@ -30,23 +102,71 @@ def create_image(
     now = aws.now()
     name = f"{names.resource_name(cluster)}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(2)}"
     tags = names.own_tags(cluster, now) | tags | {"Name": name}
-    reply = aws.call_unless(
-        [codes.DUPLICATE_IMAGE],  # the name is new, so this is the SDK's own repeat of a call whose reply was lost
-        "ec2:CreateImage",
-        InstanceId=instance_id,
-        Name=name,
-        Description="Made by muster bake",
-        TagSpecifications=[names.tag_specification(kind, tags) for kind in ("image", "snapshot")],
-    )
-    waiting(f"EC2 to make the image {reply['ImageId'] if reply else name}")
-    for _ in attempts(AWS_IMAGE_S):
+    snapshots_tagged = _begin(aws, instance_id, name, tags)
+    waiting(f"EC2 to make the image {name}")
+    row = _once_available(aws, name)
+    if not snapshots_tagged:
+        volumes = [mapping.get("Ebs", {}) for mapping in row.get("BlockDeviceMappings", ())]
+        snapshots = [volume["SnapshotId"] for volume in volumes if volume.get("SnapshotId")]
+        with contextlib.suppress(CloudRefused):  # the image is whole, and names its snapshots
+            aws.call("ec2:CreateTags", Resources=snapshots, Tags=names.tag_list(tags))
+    return images.to_baked(row)
+
+
+def _begin(aws: Aws, instance_id: str, name: str, tags: Mapping[str, str]) -> bool:
+    """Whether the snapshots got their tags. Emulators of EC2 answer a request for those with a server error."""
+
+    def ask(*kinds: str) -> None:
+        aws.call_unless(
+            [codes.DUPLICATE_IMAGE],  # the name is new, so this is a repeat of a call whose reply was lost
+            "ec2:CreateImage",
+            InstanceId=instance_id,
+            Name=name,
+            Description="Made by muster bake",
+            TagSpecifications=[names.tag_specification(kind, tags) for kind in kinds],
+        )
+
+    try:
+        ask("image", "snapshot")
+    except CloudUnavailable:
+        ask("image")
+        return False
+    return True
+
+
+def _once_available(aws: Aws, name: str) -> Json:
+    for _ in attempts(limit.AWS_IMAGE_S):
         try:
-            rows = aws.rows("ec2:DescribeImages", "Images", Owners=["self"], Filters=filters({"name": name}))
+            rows: Sequence[Json] = aws.rows(
+                "ec2:DescribeImages", "Images", Owners=["self"], Filters=filters({"name": name})
+            )
         except CloudUnavailable:
             continue
         if rows and rows[0]["State"] == "available":
-            return images.to_baked(rows[0])
+            return rows[0]
         if rows and rows[0]["State"] not in ("pending", "transient"):
             why = rows[0].get("StateReason", {}).get("Message") or rows[0]["State"]
             raise CloudRefused(f"EC2 could not make the image {name}: {why}", "Run `muster bake` again.")
     raise NotReady(f"The image {name} is still not available", "`muster ls` will show it once it is.")
+
+
+def _disposable(kind: NodeType, head: NodeType) -> NodeType:
+    """On the head's network, if the file names that, and with nothing that is a running node's or outlives this one."""
+    settings = copy.deepcopy(dict(kind.node_config))
+    if heads := {key: copy.deepcopy(head.node_config[key]) for key in _NETWORK if key in head.node_config}:
+        settings = _without(settings, _NETWORK) | heads
+    settings = _without(settings, (*_ONE_NODES_OWN, "DisableApiTermination"))
+    settings["InstanceInitiatedShutdownBehavior"] = "terminate"
+    if interfaces := settings.get("NetworkInterfaces"):  # with several, EC2 gives no public address
+        first = min(interfaces, key=lambda one: (one.get("NetworkCardIndex", 0), one.get("DeviceIndex", 0)))
+        settings["NetworkInterfaces"] = [_without(first, (*_ONE_NODES_OWN, "InterfaceType", "DeleteOnTermination"))]
+    if placement := _without(settings.pop("Placement", {}), ("GroupName", "GroupId", "PartitionNumber")):
+        settings["Placement"] = placement
+    for mapping in settings.get("BlockDeviceMappings") or ():
+        if "Ebs" in mapping:
+            mapping["Ebs"]["DeleteOnTermination"] = True
+    return dataclasses.replace(kind, node_config=settings, min_workers=0, max_workers=1)
+
+
+def _without(settings: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}

@@ -16,6 +16,8 @@ from muster.providers.base import BakedImage
 
 SSM_PREFIX = "resolve:ssm:"
 DEEP_LEARNING = "latest_dlami"
+TAG_CHAIN = "muster:chain"
+TAG_BAKED_FOR = "muster:baked-for"
 _UBUNTU = "/aws/service/canonical/ubuntu/server/24.04/stable/current/{}/hvm/ebs-gp3/ami-id"
 _GPU = "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
 DEFAULTS = {
@@ -111,16 +113,41 @@ def list_baked(aws: Aws) -> list[Json]:
     return [row for row in rows if names.TAG_LAST_STEP in names.tags_of(row)]
 
 
-def best_baked(rows: Iterable[Json], base: Image, chain: Sequence[str]) -> Json | None:
-    """The one with most of the chain done, and of those the newest."""
+def best_baked(rows: Iterable[Json], base: Image, chain: Sequence[str], owner: str | None = None) -> Json | None:
+    """The one with most of the chain done; of those, one that holds no other step, and then the newest."""
     ranked = []
     for row in rows:
         tags = names.tags_of(row)
         same_default = base.default_kind and tags.get(names.TAG_BASE_KIND) == base.default_kind
         same_base = same_default or tags.get(names.TAG_BASE_IMAGE) == base.id
-        if same_base and row.get("State") == "available" and tags[names.TAG_LAST_STEP] in chain:
-            ranked.append(((chain.index(tags[names.TAG_LAST_STEP]), to_baked(row).created_at, row["ImageId"]), row))
+        if same_base and row.get("State") == "available" and (done := _steps_done(tags, chain, owner)):
+            exact = tags[names.TAG_LAST_STEP] in chain
+            ranked.append(((done, exact, to_baked(row).created_at, row["ImageId"]), row))
     return max(ranked, key=lambda entry: entry[0])[1] if ranked else None
+
+
+def fitted(fit: str, chain: Iterable[str]) -> list[str]:
+    """The steps' fingerprints as an image records them, so that it is not found for machines that it does not fit."""
+    return [fit + step for step in chain]
+
+
+def owner_of(cluster: str, supply: str) -> str:
+    return f"{cluster}/{supply}"
+
+
+def digest_list(words: Sequence[str]) -> str:
+    """The last ones, as many as fit in a tag's value."""
+    return " ".join(map(names.digest, words[-28:]))
+
+
+def _steps_done(tags: Mapping[str, str], chain: Sequence[str], owner: str | None) -> int:
+    """An image with steps that the chain lacks holds what they wrote, so it serves only those that it was made for."""
+    if tags[names.TAG_LAST_STEP] in chain:
+        return chain.index(tags[names.TAG_LAST_STEP]) + 1
+    if owner is None or names.digest(owner) not in tags.get(TAG_BAKED_FOR, "").split():
+        return 0
+    baked = tags.get(TAG_CHAIN, "").split()
+    return max((number for number, step in enumerate(chain, 1) if names.digest(step) in baked), default=0)
 
 
 def _describe(aws: Aws, image_id: str) -> Image | None:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from muster.model import Instance, Market, Problem, Role
-from muster.providers.aws import disks, groups, iam, images, keys, network, reading, supplies
+from muster.providers.aws import disks, groups, iam, images, keys, names, network, reading, supplies
 from muster.providers.aws.cache import Cache
 from muster.providers.aws.recipes import HEAD, GroupFound, Image, Recipe, Surveyed, Wish, uses_efa
 from muster.providers.aws.session import Aws
@@ -93,7 +93,8 @@ class _Judge:
             return Supply((), {})
         subnets = [subnet for subnet in place.subnets if subnet.vpc == place.subnets[0].vpc]
         types, problems = supplies.usable_types(wish, base, found.types, found.zones, subnets)
-        image, baked = self._baked(wish, base, chain)
+        fit = self._image_fit(key, base)
+        image, baked = self._baked(key, base, images.fitted(fit, chain))
         self.problems += [*problems, *disks.problems(wish, base)]
         self.recipes[key] = Recipe(
             image=image,
@@ -113,6 +114,7 @@ class _Judge:
             image=base.id,
             baked=baked,
             disk_gb=disks.total_gb(disks.mappings(wish.settings, image, wish.node_type.disk_gb), image),
+            image_fit=fit,
         )
 
     def _image(self, key: str) -> Image | None:
@@ -133,8 +135,18 @@ class _Judge:
             self.problems.append(wish.problem("error", "no_such_image", "node_config.ImageId", message, fix))
         return image
 
-    def _baked(self, wish: Wish, base: Image, chain: Sequence[str]) -> tuple[Image, BakedImage | None]:
+    def _image_fit(self, key: str, base: Image) -> str:
+        """An image holds every volume of its node, and a container made for that node's memory and GPUs."""
+        wish = self.wishes[key]
+        wanted = disks.mappings(wish.settings, base, wish.node_type.disk_gb)
+        traits = sorted({one.get("DeviceName", "") for one in wanted if "Ebs" in one} - {base.root_device})
+        if (self.config.head_commands if key == HEAD else wish.node_type.commands).docker:
+            traits += wish.instance_types[:1]
+        return names.digest(" ".join(traits)) if traits else ""
+
+    def _baked(self, key: str, base: Image, chain: Sequence[str]) -> tuple[Image, BakedImage | None]:
         """An image baked on a larger disk than the file now gives cannot be launched from."""
+        wish = self.wishes[key]
         wanted = disks.mappings(wish.settings, base, wish.node_type.disk_gb)
         sizes = {one.get("DeviceName"): size for one in wanted if (size := one.get("Ebs", {}).get("VolumeSize"))}
         fitting = [
@@ -142,7 +154,7 @@ class _Judge:
             for row in self.found.baked
             if all(sizes.get(device, size) >= size for device, size in images.to_image(row).volumes_gb.items())
         ]
-        row = images.best_baked(fitting, base, chain)
+        row = images.best_baked(fitting, base, chain, images.owner_of(self.config.name, key))
         if row is None:
             return base, None
         return dataclasses.replace(images.to_image(row), default_kind=base.default_kind), images.to_baked(row)
