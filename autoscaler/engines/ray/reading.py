@@ -58,7 +58,7 @@ def _member(node: Any, unlisted: dict[str, float]) -> Member:
         labels={key: value for key, value in labels.items() if key not in marks},
         gangs=frozenset(in_gangs.values()) | {key.removeprefix(_GANG_LABEL) for key in marks},
         idle_s=node.idle_ms / 1000 if node.status == _IDLE else 0.0,
-        activity=" ".join(node.activity),
+        activity="" if node.status == _IDLE else " ".join(sorted(node.activity)),  # Ray keeps the last one
         is_head=HEAD_RESOURCE in total,
         draining=node.status == _DRAINING,
     )

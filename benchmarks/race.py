@@ -1,0 +1,58 @@
+"""Muster beside `ray up` on the simulated EC2: a head and 3 workers, 20 s of boot and 30 s of setup. Needs root.
+
+python -m benchmarks.race [--runs 3] [--launchers ray muster baked]
+"""
+
+import argparse
+import statistics
+
+from benchmarks.cloud import in_new_cloud, print_table
+
+# Title, launcher, figure, then the target: a share of Ray's figure, or a figure of its own.
+ROWS = [
+    ("`up` until all workers have joined, s", "muster", "cold_start_s", 0.5, None),
+    ("The same from a baked image, s", "baked", "cold_start_s", 0.33, None),
+    ("Demand until all launches are made, s", "muster", "demand_to_launched_s", None, 1.5),
+    ("Demand until joined, s", "muster", "demand_to_joined_s", None, None),
+    ("The same from a baked image, s", "baked", "demand_to_joined_s", 0.6, None),
+    ("Idle timeout until terminated, s", "muster", "idle_to_terminated_s", None, 3),
+    ("`up` with nothing changed, s", "muster", "unchanged_up_s", 0.1, None),
+    ("One added setup step on every node, s", "muster", "added_step_s", 0.3, None),
+    ("`status`, s", "muster", "status_s", 0.4, None),
+    ("`exec true`, s", "muster", "exec_s", 0.6, None),
+    ("`down`, s", "muster", "down_s", 0.3, None),
+    ("`--help`, s", "muster", "help_s", 0.33, None),
+    ("API calls a minute, idle", "muster", "idle_calls_per_minute", None, 12),
+    ("Surplus launches", "muster", "surplus_launches", None, 0),
+    ("Runs of a finished step", "muster", "runs_of_a_finished_step", None, 1),
+    ("Instances left after `down`", "muster", "instances_left", None, 0),
+]
+
+
+def median(laps, launcher, figure):
+    values = [lap[figure] for lap in laps if lap["launcher"] == launcher and lap.get(figure) is not None]
+    return statistics.median(values) if values else None
+
+
+def row(laps, title, launcher, figure, most_share, most):
+    theirs, ours = median(laps, "ray", figure), median(laps, launcher, figure)
+    share = ours / theirs if ours is not None and theirs and figure.endswith("_s") else None
+    target, measured = (most, ours) if most_share is None else (most_share, share)
+    verdict = "" if target is None or measured is None else "met" if measured <= target else "MISSED"
+    shown_target = "" if target is None else f"{target:g}{'' if most_share is None else ' of Ray'}"
+    return [title, *("" if value is None else f"{value:.3g}" for value in (theirs, ours, share)), shown_target, verdict]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument(
+        "--launchers", nargs="+", choices=["ray", "muster", "baked"], default=["ray", "muster", "baked"]
+    )
+    options = parser.parse_args()
+    laps = [in_new_cloud("benchmarks.race_lap", name) for _ in range(options.runs) for name in options.launchers]
+    print_table([f"Median of {options.runs}", "Ray", "Muster", "Share", "At most", ""], [row(laps, *r) for r in ROWS])
+
+
+if __name__ == "__main__":
+    main()

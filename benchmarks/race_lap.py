@@ -1,0 +1,183 @@
+"""One launcher through a cluster's life, on a cloud's laptop. Prints its figures as JSON.
+
+Both launchers get the same file and the same machines. The times come from the cloud's records and from Ray's node
+table, never from what a launcher prints.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import boto3
+
+from benchmarks.cloud import MINICLOUD, MUSTER, head_id, live, median_time, on_instance, timed, wait
+from tests.minicloud.ctl import ctl
+
+WORKERS, BURST = 3, 3
+BOOT_S, SETUP_S, IDLE_TIMEOUT_S = 20, 30, 15
+
+# Ray 2.61 runs `setup_commands` twice on a worker, so the steps are listed per role: its best case.
+CONFIG = """\
+cluster_name: race
+max_workers: {most}
+idle_timeout_minutes: {idle_minutes}
+provider: {{type: aws, region: us-west-2, cache_stopped_nodes: false}}
+auth: {{ssh_user: ubuntu}}
+available_node_types:
+  head: {{resources: {{CPU: 0}}, node_config: {{InstanceType: m5.large}}}}
+  cpu: {{min_workers: {least}, max_workers: {most}, resources: {{CPU: 1}}, node_config: {{InstanceType: m5.large}}}}
+head_node_type: head
+file_mounts: {{~/app: {app}}}
+setup_commands: []
+head_setup_commands: [sleep {setup}, "echo once >> ~/setup-runs"{added}]
+worker_setup_commands: [sleep {setup}, "echo once >> ~/setup-runs"{added}]
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379
+"""
+
+# Connects once, then answers one question a line, so that asking costs next to nothing.
+PROBE = """\
+import sys, ray
+ray.init(address="auto", logging_level="ERROR", log_to_driver=False)
+@ray.remote(num_cpus=1)
+class Holder:
+    pass
+held = []
+for line in sys.stdin:
+    held = [Holder.remote() for _ in range(int(line))] if line.strip() else held
+    print("alive", sum(node["Alive"] for node in ray.nodes()), flush=True)
+"""
+
+
+class Probe:
+    def __init__(self):
+        script = f"cat >/tmp/probe.py <<'END'\n{PROBE}END\npython /tmp/probe.py"
+        argv = [MINICLOUD, "shell", head_id(), script]
+        self._process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def workers(self, hold=""):
+        """How many are alive. With `hold`, first asks for that many one-CPU actors."""
+        print(hold, file=self._process.stdin, flush=True)
+        return int(next(line for line in self._process.stdout if line.startswith("alive")).split()[1]) - 1
+
+    def close(self):
+        self._process.stdin.close()
+
+
+class Lap:
+    def __init__(self, name):
+        self.name = name
+        self.program = "ray" if name == "ray" else MUSTER
+        self.folder = Path(tempfile.mkdtemp())
+        self.config = self.folder / "race.yaml"
+        self.log = (self.folder / "launcher.log").open("w")
+        self.figures = {"launcher": name}
+        (self.folder / "app").mkdir()
+        for number in range(500):
+            (self.folder / "app" / f"m{number}.py").write_text(f"VALUE = {number}\n" * 200)
+        self.write_config()
+
+    def write_config(self, added=""):
+        sizes = {"least": WORKERS, "most": WORKERS + BURST, "idle_minutes": IDLE_TIMEOUT_S / 60}
+        text = CONFIG.format(app=self.folder / "app", setup=SETUP_S, added=added, **sizes)
+        self.config.write_text(text + ("use_baked_image: true\n" if self.name == "baked" else ""))
+
+    def launcher(self, *words):
+        return timed(self.program, *words, self.config, log=self.log)
+
+    def record(self, name, value):
+        self.figures[name] = None if value is None else round(value, 2)
+        print(self.name, name, self.figures[name], file=sys.stderr, flush=True)
+
+    def cold_start(self):
+        start = time.time()
+        returned = start + self.launcher("up", "-y")
+        probe = Probe()
+        ready = returned if probe.workers() >= WORKERS else wait(lambda: probe.workers() >= WORKERS)
+        self.record("cold_start_s", ready - start)
+        return probe
+
+    def at_rest(self):
+        calls = len(ctl("calls"))
+        time.sleep(20)
+        self.record("idle_calls_per_minute", (len(ctl("calls")) - calls) * 3)
+        status = ("exec", self.config, "ray status") if self.name == "ray" else ("status", self.config)
+        self.record("status_s", median_time(self.program, *status, log=self.log))
+        self.record("exec_s", median_time(self.program, "exec", self.config, "true", log=self.log))
+        self.record("help_s", median_time(self.program, "--help"))
+
+    def grow(self, probe):
+        before, start = {i["id"] for i in ctl("instances")}, time.time()
+        probe.workers(hold=WORKERS + BURST)
+        wait(lambda: len(live()) > WORKERS + BURST)
+        self.record("demand_to_launched_s", max(i["created"] for i in live()) - start)
+        self.record("demand_to_joined_s", wait(lambda: probe.workers() >= WORKERS + BURST) - start)
+        time.sleep(10)
+        self.record("surplus_launches", len({i["id"] for i in ctl("instances")} - before) - BURST)
+
+    def shrink(self, probe):
+        start = time.time()
+        probe.workers(hold=0)
+        self.record("idle_to_terminated_s", wait(lambda: len(live()) == WORKERS + 1) - start - IDLE_TIMEOUT_S)
+
+    def edit(self):
+        def everywhere():
+            time.sleep(0.3)
+            return all(on_instance(i["id"], "test -e ~/added").returncode == 0 for i in live())
+
+        self.record("unchanged_up_s", self.launcher("up", "-y", "--no-restart"))
+        self.write_config(', "touch ~/added"')
+        start = time.time()
+        self.launcher("up", "-y")
+        try:
+            self.record("added_step_s", wait(everywhere, 3 * (BOOT_S + SETUP_S)) - start)
+        except TimeoutError:
+            self.record("added_step_s", None)
+        self.record("runs_of_a_finished_step", int(on_instance(head_id(), "wc -l <~/setup-runs").stdout))
+
+    def run(self):
+        if self.name == "baked":
+            self.launcher("bake", "-y")
+        ctl("set", f"boot_s={BOOT_S}", f"pending_s={BOOT_S / 4}", f"iam_s={BOOT_S / 2}")
+        probe = self.cold_start()
+        if self.name == "baked":
+            self.grow(probe)
+            return
+        self.at_rest()
+        self.grow(probe)
+        self.shrink(probe)
+        probe.close()
+        self.edit()
+        self.record("down_s", self.launcher("down", "-y"))
+        time.sleep(2)
+        self.record("instances_left", len(live()))
+
+
+def spare_ray_its_first_use():
+    """Ray sleeps 30 s the first time that it is used in an account."""
+    iam, name = boto3.client("iam", "us-west-2"), "ray-autoscaler-v1"
+    iam.create_role(RoleName=name, AssumeRolePolicyDocument="{}")
+    policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "ec2:*", "Resource": "*"}]}
+    iam.put_role_policy(RoleName=name, PolicyName="ec2", PolicyDocument=json.dumps(policy))
+    iam.create_instance_profile(InstanceProfileName=name)
+    iam.add_role_to_instance_profile(InstanceProfileName=name, RoleName=name)
+    time.sleep(BOOT_S / 2)
+
+
+if __name__ == "__main__":
+    lap = Lap(sys.argv[1])
+    if lap.name == "ray":
+        spare_ray_its_first_use()
+    try:
+        lap.run()
+    except (subprocess.CalledProcessError, TimeoutError):
+        print(Path(lap.log.name).read_text()[-4000:], file=sys.stderr)
+        raise
+    print(json.dumps(lap.figures))
