@@ -56,6 +56,10 @@ class Handle:
         self._provider: Account | None = None
         self._login_key: LoginKey | None = None
 
+    def for_config(self, config: ClusterConfig) -> Handle:
+        """Another cluster, for the same user."""
+        return Handle(config, self.report, self._ask_passphrase, self.file)
+
     @property
     def provider(self) -> Account:
         with self._lock:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from muster.autoscaler.monitor.protocol import Rollout, Spec
 from muster.autoscaler.node_plans import head_plan
 from muster.autoscaler.orders import HEAD_SUPPLY, offering_price, resources_of
 from muster.autoscaler.progress import first_line
+from muster.cluster.head_files import HeadView
 from muster.cluster.inspection import Facts
 from muster.cluster.intent import Intent, missing_workers
 from muster.cluster.monitor_install import code_digest
@@ -20,6 +22,7 @@ from muster.updater.plan import Phase, PlannedStep, Recipe
 from muster.updater.recipe import preview
 
 _STEPS_NAMED = 6
+_MONITOR = "the monitor,"
 _SETUP_PHASES = (Phase.INITIALIZATION, Phase.CONTAINER, Phase.SETUP)
 
 
@@ -33,7 +36,7 @@ def describe(facts: Facts, intent: Intent, prices: Prices, now: float) -> UpPlan
     ]
     changes = [
         *(Change("create", text) for text in facts.survey.creates),
-        *_machine_changes(config, intent),
+        *_machine_changes(intent),
         *(_updates(facts, intent) if intent.head_runs else _first_setup(facts, intent)),
     ]
     return UpPlan(
@@ -47,6 +50,19 @@ def describe(facts: Facts, intent: Intent, prices: Prices, now: float) -> UpPlan
         notes=facts.survey.notes if not intent.head_runs else (),
         problems=facts.survey.problems,
     )
+
+
+def question(config: ClusterConfig, intent: Intent, plan: UpPlan) -> str:
+    """Empty if there is nothing to agree to."""
+    if not plan.changes:
+        return ""
+    if intent.head is None and intent.old_heads:
+        return "Replace the head, and lose its disk?"
+    if not intent.head_runs:
+        return f"Start {plan.cluster}?"
+    if any(change.action == "restart" and not change.text.startswith(_MONITOR) for change in plan.changes):
+        return "Apply these changes, with the restart?"
+    return f"Apply these changes? {'Ray is not' if config.engine == 'ray' else 'Nothing is'} restarted."
 
 
 def _row(facts: Facts, kind: NodeType, role: Role, prices: Prices, now: float) -> TypeRow:
@@ -90,28 +106,36 @@ def _dearest(rows: Sequence[TypeRow], most: int) -> Iterator[tuple[TypeRow, int]
 
 
 def _by_type(instances: Iterable[Instance]) -> str:
-    return ", ".join(f"{number} {name}" for name, number in Counter(i.node_type for i in instances).items())
+    return _workers(Counter(instance.node_type for instance in instances))
 
 
-def _machine_changes(config: ClusterConfig, intent: Intent) -> Iterator[Change]:
+def _workers(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count(number, 'worker')} of type {name}" for name, number in counts.items())
+
+
+def _place(supply: str) -> str:
+    return "the head" if supply == HEAD_SUPPLY else f"workers of type {supply}"
+
+
+def _machine_changes(intent: Intent) -> Iterator[Change]:
     for old in intent.old_heads:
         if intent.head is None:
             yield Change("replace", f"the head {old.id}, as its node_config or type changed. Its disk will be lost.")
         else:
             yield Change("terminate", f"{old.id}, a second head that was never set up")
     if intent.head is None and not intent.old_heads:
-        yield Change("launch", f"the head ({config.head_type})")
+        yield Change("launch", "the head")
     elif intent.head and intent.head.parked:
         yield Change("resume", f"the head {intent.head.id}")
     draining = [i for i in intent.outdated if i.alive and intent.head_runs]
     if draining:
-        yield Change("replace", f"{_by_type(draining)}, which no longer match the file, once their work has finished")
+        yield Change("replace", f"{_by_type(draining)}, made from an older file, once the work there has finished")
     if ending := [i for i in intent.outdated if i not in draining]:
-        yield Change("terminate", f"{_by_type(ending)}, which no longer match the file or the head")
+        yield Change("terminate", f"{_by_type(ending)}, made from an older file or for another head")
     if intent.resume:
         yield Change("resume", _by_type(intent.resume))
     if intent.launch:
-        yield Change("launch", ", ".join(f"{number} {name}" for name, number in intent.launch.items()))
+        yield Change("launch", _workers(intent.launch))
 
 
 def _first_setup(facts: Facts, intent: Intent) -> Iterator[Change]:
@@ -122,10 +146,10 @@ def _first_setup(facts: Facts, intent: Intent) -> Iterator[Change]:
         yield Change("copy", f"{count(len(facts.digests.files), 'file')} to every node")
     for name, recipe in facts.recipes.items():
         baked = facts.survey.supplies[name].baked
-        steps = _setup_steps(recipe.steps)
+        steps = _users_own(recipe.steps)
         if steps and (name == HEAD_SUPPLY or name in intent.launch):
             less = ", but for those that its baked image has done" if baked else ""
-            yield Change("run", f"{count(len(steps), 'setup step')} on {name or 'the head'}{less}")
+            yield Change("run", f"{count(len(steps), 'setup step')} on {_place(name)}{less}")
 
 
 def _updates(facts: Facts, intent: Intent) -> Iterator[Change]:
@@ -141,19 +165,23 @@ def _updates(facts: Facts, intent: Intent) -> Iterator[Change]:
         before, config=config, rollout=intent.rollout, head_resources=facts.survey.head_resources
     )
     pending = preview(head_plan(spec, view.secrets, recipe), view.report)
-    yield from _step_changes("the head", recipe, pending)
+    yield from _step_changes(_place(HEAD_SUPPLY), recipe, pending)
     restarts = any(step.phase is Phase.START for step in pending)
     restarting = []
-    for name in sorted({i.node_type for i in facts.instances if i.alive and i.role is Role.WORKER} & {*facts.recipes}):
-        steps = _worker_steps(facts.recipes[name], before.recipes.get(name, Recipe()), intent)
-        yield from _step_changes(name, facts.recipes[name], steps)
-        if intent.rollout.restart and (steps or _wiring(config, name) != _wiring(before.config, name)):
-            restarting.append(name)
+    staying = [i for i in facts.instances if i.alive and i.role is Role.WORKER and i not in intent.outdated]
+    for name in sorted({i.node_type for i in staying} & {*facts.recipes}):
+        steps = _worker_steps(facts.recipes[name], _finished(view, before, name), intent.rollout)
+        yield from _step_changes(_place(name), facts.recipes[name], steps)
+        rewired = intent.rollout.restart and _wiring(config, name) != _wiring(before.config, name)
+        if rewired or any(step.phase is Phase.START for step in steps):
+            restarting.append(_place(name))
     yield from _restart(facts, restarts, restarting)
+    if not intent.rollout.restart and not restarts and _setup_steps(pending):
+        yield Change("skip", "the restart, which the next `up` without --no-restart makes")
     if view.live_bulletin is None:
-        yield Change("restart", "the monitor, which is not running")
+        yield Change("restart", f"{_MONITOR} which is not running")
     elif before.code != code_digest():
-        yield Change("restart", "the monitor, as this version of Muster; the nodes are not disturbed")
+        yield Change("restart", f"{_MONITOR} as this version of Muster; the nodes are not disturbed")
     elif _settings(before.config) != _settings(config):
         yield Change("copy", "the changed cluster file, to the monitor")
 
@@ -165,15 +193,29 @@ def _restart(facts: Facts, head: bool, workers: Sequence[str]) -> Iterator[Chang
     elif head and facts.config.engine == "ray":
         yield Change("restart", "Ray on every node. Work that is running will be lost.")
     elif head or workers:
-        places = ", ".join(["the head"] * head + list(workers))
+        places = " and ".join(["the head"] * head + list(workers))
         yield Change("restart", f"{engine} on {places}. Work that is running there will be lost.")
 
 
-def _worker_steps(recipe: Recipe, before: Recipe, intent: Intent) -> list[PlannedStep]:
-    rollout = intent.rollout
-    done = set() if rollout.rerun_tokens else {step.fingerprint for step in before.steps}
-    steps = [step for step in recipe.steps if step.fingerprint not in done]
-    return [step for step in steps if (rollout.restart if step.phase is Phase.START else rollout.setup)]
+def _finished(view: HeadView, before: Spec, name: str) -> set[str]:
+    """The steps that every worker of a type has done. Without a monitor to say, those that it was last given."""
+    reported = view.live_bulletin and getattr(view.live_bulletin, "finished", {}).get(name)
+    if reported:
+        return set.intersection(*map(set, reported))
+    return {step.fingerprint for step in before.recipes.get(name, Recipe()).steps}
+
+
+def _worker_steps(recipe: Recipe, done: set[str], rollout: Rollout) -> list[PlannedStep]:
+    setup = [
+        step
+        for step in _setup_steps(recipe.steps)
+        if rollout.setup and (rollout.rerun_tokens or step.fingerprint not in done)
+    ]
+    start = [step for step in recipe.steps if step.phase is Phase.START]
+    due = setup or rollout.restart_tokens or any(step.fingerprint not in done for step in start)
+    # The engine ends with its container, whatever the flags say.
+    new_container = any(step.phase is Phase.CONTAINER and step.fingerprint not in done for step in setup)
+    return setup + (start if new_container or (rollout.restart and due) else [])
 
 
 def _step_changes(place: str, recipe: Recipe, pending: Sequence[PlannedStep]) -> Iterator[Change]:
@@ -182,12 +224,16 @@ def _step_changes(place: str, recipe: Recipe, pending: Sequence[PlannedStep]) ->
         yield Change("run", f"on {place}: {first_line(step.label or step.command)}")
     if len(steps) > _STEPS_NAMED:
         yield Change("run", f"on {place}: {count(len(steps) - _STEPS_NAMED, 'more step')}")
-    if skipped := len(_setup_steps(recipe.steps)) - len(steps):
-        yield Change("skip", f"on {place}: {count(skipped, 'finished step')}")
+    if skipped := len(_users_own(recipe.steps)) - len(_users_own(steps)):
+        yield Change("skip", f"on {place}: {count(skipped, 'setup step')}")
 
 
 def _setup_steps(steps: Iterable[PlannedStep]) -> list[PlannedStep]:
     return [step for step in steps if step.phase in _SETUP_PHASES]
+
+
+def _users_own(steps: Iterable[PlannedStep]) -> list[PlannedStep]:
+    return [step for step in _setup_steps(steps) if not step.label]
 
 
 def _wiring(config: ClusterConfig, name: str) -> object:

@@ -69,7 +69,8 @@ class Watch:
         while True:
             view = self._head.call(head_files.read_progress)
             report, bulletin = self._report(view), self._bulletin(view)
-            self._show(report, bulletin)
+            if bulletin or not _is_undisturbed(report, view.live_bulletin):
+                self._show(report, bulletin)
             self._raise_failures(report, bulletin, workers)
             if report.progress is Progress.DONE:
                 head_done_at = head_done_at or time.monotonic()
@@ -165,12 +166,19 @@ class Watch:
 
     def _awaited(self) -> str:
         late = [node for node in self._rows if node.state not in _SERVING or not node.current]
+        if not self._rows:
+            return "the monitor to read the cluster file"
         if not late:
             return "the monitor to launch the minimum workers"
         node = late[0]
         name = "the head" if node.role is Role.HEAD else node.id or node.type
         more = f" and {len(late) - 1} more" if late[1:] else ""
         return f"{name} ({node.state}{': ' if node.reason else ''}{node.reason.rstrip('.')}){more}"
+
+
+def _is_undisturbed(report: NodeReport, earlier: Bulletin | None) -> bool:
+    """The monitor runs and has only to read the new spec, so there is nothing to tell yet."""
+    return earlier is not None and report.progress is Progress.DONE and earlier.head_stamp == report.start_stamp
 
 
 def _gist(rows: Sequence[NodeStatus]) -> list[tuple[str, NodeState, str]]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from muster import records
-from muster.constants import AGENT_CALL_S, AGENT_LEAVE_S, AGENT_SILENCE_S, MONITOR_INSTALL_TIMEOUT_S
-from muster.errors import MusterError, Obstacle, Unreachable
+from muster.constants import AGENT_CALL_S, AGENT_LEAVE_S, MONITOR_INSTALL_TIMEOUT_S
+from muster.errors import MusterError
 from muster.updater.bundle import agent_bundle
 from muster.updater.paths import AGENT_DIR, FIND_PYTHON, SETUP_LOG
 from muster.updater.plan import NodePlan, NodeReport
-from muster.updater.transport.base import Completed, Process, Transport
+from muster.updater.transport.base import Completed, Transport
 
 _ABSENT = 97
 _NO_PYTHON = 98
@@ -47,20 +47,6 @@ class Agent:
 
     def report(self) -> NodeReport:
         return records.from_plain(NodeReport, self._call("report"))
-
-    def watch(self) -> Generator[NodeReport, None, None]:
-        """A report at once, on each change and at least every 2 s, until it is closed."""
-        for ship in (False, True):
-            process = self._transport.spawn(self._command("watch", ship))
-            try:
-                process.write((self._bundle.data + b"null\n") if ship else b"")
-                process.close_input()
-                yield from _reports(process)
-                if _exit_code(process) != _ABSENT:
-                    break
-            finally:
-                process.close()
-        raise Unreachable("The node's agent stopped reporting.", obstacle=Obstacle.DROPPED)
 
     def output(self, max_bytes: int) -> bytes:
         """The end of what the steps printed."""
@@ -113,35 +99,6 @@ class Agent:
             obtain = f"[ -f {path} ] || exit {_ABSENT}"
         script = f'{FIND_PYTHON}{obtain}; echo {_TAG.decode().strip()}; exec "$py" -I -S {path} {verb}'
         return f"exec sh -c {shlex.quote(script)}"
-
-
-def _reports(process: Process) -> Generator[NodeReport, None, None]:
-    buffer, begun = b"", False
-    while True:
-        try:
-            data = process.read(AGENT_SILENCE_S)
-        except TimeoutError:
-            message = f"The node's agent has been silent for {AGENT_SILENCE_S:.0f} s."
-            raise Unreachable(message, obstacle=Obstacle.DROPPED) from None
-        if not data:
-            return
-        *lines, buffer = (buffer + data).split(b"\n")
-        for line in lines:
-            if begun:
-                answer = json.loads(line)
-                if "error" in answer:
-                    raise Unreachable(answer["error"], obstacle=Obstacle.DROPPED)
-                yield records.from_plain(NodeReport, answer)
-            begun = begun or (line + b"\n").endswith(_TAG)
-
-
-def _exit_code(process: Process) -> int | None:
-    try:
-        while process.read_error(AGENT_SILENCE_S):
-            pass
-    except TimeoutError:
-        return None
-    return process.wait()
 
 
 def _failure(done: Completed) -> MusterError:

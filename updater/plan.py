@@ -111,7 +111,7 @@ class NodeReport:
     node_id: str = ""
     plan_id: str = ""
     step: StepReport | None = None  # the one that runs, waits or failed
-    steps_run: int = 0  # of the user's own steps, for this plan's id
+    steps_run: int = 0  # of the user's own initialization and setup steps, for this plan's id
     steps_skipped: int = 0
     phase_s: Mapping[str, float] = field(default_factory=dict)  # where this plan's time went
     finished: tuple[str, ...] = ()  # the fingerprints of the steps that count as done now

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from muster.model import Role
 from muster.records import fingerprint, to_plain
 from muster.schemas.config import ClusterConfig, Commands, Step
+from muster.schemas.defaults import INSTALL_RAY
+from muster.updater import synced_steps
 from muster.updater.agent.journal import Journal, digest
 from muster.updater.container_step import container_script, container_shape
 from muster.updater.mentions import MountIndex
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from muster.updater.files.digests import MountDigests
 
 _PLAIN_RAY_STOP = re.compile(r"\s*ray\s+stop(\s+(--force|-f))?\s*")
+_DEFAULT_START = re.compile(r"ulimit -n 65536 2>/dev/null \|\| [^;]*; ray start [^;&|\n]*")
 
 
 def build_recipe(config: ClusterConfig, commands: Commands, role: Role, digests: MountDigests) -> Recipe:
@@ -28,13 +32,26 @@ def build_recipe(config: ClusterConfig, commands: Commands, role: Role, digests:
     docker = commands.docker
     mounts = _container_mounts(config, digests) if docker else ()
 
+    synced = synced_steps.unmounted(config.files.synced, mounts)
+    labels = {INSTALL_RAY: "install Ray, if it is missing"}
+    if docker and synced and role is Role.HEAD:
+        script = synced_steps.copy_out(docker, synced, mounts)
+        labels[script] = synced_steps.OUT_LABEL
+        commands = replace(commands, start=(*commands.start, Step(script, ())))
+    elif docker and synced:
+        script = synced_steps.copy_in(docker, synced, mounts)
+        labels[script] = synced_steps.IN_LABEL
+        first = Step(script, ())
+        commands = replace(commands, setup=(first, *commands.setup), start=(first, *commands.start))
+
     def chain(phase: Phase, steps: Sequence[Step], after: Sequence[PlannedStep]) -> list[PlannedStep]:
         planned = list(after)
         for position, step in enumerate(steps):
             watched = index.named_by(step.run) if step.watch is None else [digests.watched[path] for path in step.watch]
             mark = fingerprint(_last(planned), phase, step.run, watched)
             waits = role is Role.WORKER and _needs_head(config, phase, step, position)
-            planned.append(PlannedStep(phase, step.run, mark, needs_head=waits))
+            label = "start Ray" if _DEFAULT_START.fullmatch(step.run) else labels.get(step.run, "")
+            planned.append(PlannedStep(phase, step.run, mark, label, needs_head=waits))
         return planned
 
     setup = chain(Phase.INITIALIZATION, commands.initialization, ())

@@ -10,6 +10,8 @@ from muster.cli.options import ClusterFile
 from muster.cli.views.everywhere import raise_failures
 from muster.cli.views.progress import Progress
 from muster.cluster.remote import copy
+from muster.errors import ConfigError
+from muster.schemas.loading import Overrides, check
 
 paths = options.together(click.argument("source", required=False), click.argument("target", required=False))
 
@@ -20,6 +22,15 @@ def _pair(source: str | None, target: str | None) -> tuple[str, str] | None:
     if not source or not target:
         raise click.UsageError("Give both SOURCE and TARGET, or neither to copy the file_mounts.")
     return source, target
+
+
+def _validate(file: ClusterFile, *, with_mounts: bool) -> None:
+    """Other commands make do with a broken file, but a dropped rsync_exclude would send what it keeps back."""
+    checked = check(file.path, Overrides(file.name, file.variables))
+    errors = [problem for problem in checked.problems if problem.severity == "error"]
+    errors = [error for error in errors if with_mounts or not error.path.startswith("file_mounts")]
+    if errors:
+        raise ConfigError(checked.file, tuple(errors))
 
 
 @click.command("rsync-up")
@@ -33,6 +44,7 @@ def rsync_up(file: ClusterFile, source: str | None, target: str | None, all_node
     As with rsync, `data/` is the folder's contents and `data` the folder itself. Only changed files travel.
     """
     pair = _pair(source, target)
+    _validate(file, with_mounts=pair is None)
     with Progress() as progress:
         handle = open_cluster(file, progress).handle
         if pair is None:

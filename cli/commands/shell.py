@@ -17,7 +17,7 @@ from muster.cluster.remote import execute
 from muster.cluster.remote.forward import Ports, forwarding
 from muster.cluster.remote.scripts import Multiplexer
 from muster.cluster.remote.streams import Streams
-from muster.errors import UsageError
+from muster.errors import NotReady, UsageError
 from muster.model import Role
 
 
@@ -194,11 +194,21 @@ def _streams(*, with_terminal: bool = True) -> Streams:
     return Streams(terminal.write_stdout, terminal.write_stderr, terminal.standard_input(), own)
 
 
+def _require_monitor(file: ClusterFile, head: Link) -> None:
+    if not execute.can_end_cluster(head):
+        message = "The monitor is not running, so nothing would end the cluster. The command was not started."
+        raise NotReady(message, f"Add --start, or run `{file.command('up')} --no-restart` first.")
+
+
 def _foreground(file: ClusterFile, handle: Handle, link: Link, job: execute.Job) -> int:
     if job.stop:
+        _require_monitor(file, link)
         output.say("The cluster will end when this command does, by Ctrl-C too.")
     # A remote terminal would hang up on the job when the connection goes, and --stop promises otherwise.
     code = execute.Running(handle, link, job, _streams(with_terminal=not job.stop)).finish()
+    if job.stop and not execute.can_end_cluster(link):
+        message = f"The command exited with {code}, but the monitor has stopped, so the cluster is not ending."
+        raise NotReady(message, f"Run `{file.command('down')}`.")
     if job.stop:
         output.say(f"The head is ending the cluster. `{file.command('status')}` shows how far it is.")
     return code
@@ -207,6 +217,8 @@ def _foreground(file: ClusterFile, handle: Handle, link: Link, job: execute.Job)
 def _detach(
     file: ClusterFile, handle: Handle, link: Link, job: execute.Job, program: Multiplexer, extra: Sequence[str] = ()
 ) -> int:
+    if job.stop:
+        _require_monitor(file, link)
     detached = execute.detach(handle, link, job, program, extra)
     where = "" if link.instance.role is Role.HEAD else f" --node {link.instance.id}"
     on_host = " --run-env host" if handle.docker_for(link.instance) else ""

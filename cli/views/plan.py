@@ -97,8 +97,11 @@ def up_summary(result: UpResult, file: ClusterFile) -> RenderableType:
         (dim("took"), joined([words.duration(result.total_s), dim(phases and f"({phases})")], " "))
     ]
     if result.steps_skipped:
-        steps = f"{result.steps_run:,} run, {result.steps_skipped:,} skipped as unchanged"
-        rows.append((dim("steps"), steps + ("; restarted" if result.restarted else "")))
+        rows.append(
+            (dim("setup"), f"{words.count(result.steps_run, 'step')} run on the head, {result.steps_skipped:,} skipped")
+        )
+    if result.restarted:
+        rows.append((dim("start"), "the head's start commands ran again"))
     rows.append((dim("next"), Group(*(cell(file.command(name), "cyan") for name in ("status", "attach", "down")))))
     return Group(title, indented(labelled(rows)))
 

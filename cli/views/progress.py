@@ -23,7 +23,7 @@ from muster.cli.views.problems import show_problems
 from muster.cluster.results import Question
 from muster.constants import TRANSFER_LINE_PERIOD_S
 from muster.errors import UsageError
-from muster.model import Event, Findings, NodeRows, NodeStatus, Note, Problem, Role, Transfer
+from muster.model import Event, Findings, NodeRows, NodeState, NodeStatus, Note, Problem, Role, Transfer
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAMES_PER_S = 8
@@ -141,7 +141,8 @@ class Progress:
             output.show(view, err=True)
 
     def _rows(self, nodes: tuple[NodeStatus, ...]) -> None:
-        before, self._nodes = self._nodes, nodes
+        before = self._nodes
+        self._nodes = nodes = _never_back(before, nodes)
         if self._redraws:
             self._draw()
             return
@@ -190,6 +191,12 @@ class Progress:
         nodes = self._nodes
         room = max(min(shutil.get_terminal_size().lines - 6 - len({node.type for node in nodes}), 16), 2)
         return [Text(), *node_lines(nodes, time.time(), room=room, groups=room, spinner=spinner)] if nodes else []
+
+
+def _never_back(before: Sequence[NodeStatus], after: Sequence[NodeStatus]) -> tuple[NodeStatus, ...]:
+    """The rows come from the laptop's listing and then from the monitor's, which may be the older."""
+    booting = {node.id: node for node in before if node.id and node.state is NodeState.BOOTING}
+    return tuple(booting.get(node.id, node) if node.state is NodeState.LAUNCHING else node for node in after)
 
 
 def changed_lines(before: Sequence[NodeStatus], after: Sequence[NodeStatus]) -> list[str]:

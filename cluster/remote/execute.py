@@ -104,6 +104,16 @@ def detach(
     return Detached(name, f"~/{scripts.job_log(name)}")
 
 
+def can_end_cluster(head: Link) -> bool:
+    """It is the monitor that ends it."""
+    from muster.cluster import head_files
+
+    try:
+        return head_files.read_progress(head.transport).live_bulletin is not None
+    except Unreachable:
+        return True  # it has been quick about it, or the command that comes next will say so
+
+
 def launcher(link: Link, program: Multiplexer) -> str:
     """The words that run tmux or screen. An embedded node must not share the sessions of the user's own machine."""
     if link.transport.run(f"command -v {program}").exit_code:

@@ -80,12 +80,23 @@ def test_a_closed_pipe_is_quiet(world):
 
 
 def test_stop_ends_the_cluster_after_the_command(muster, world):
+    world.set_monitor_age(-600)
     result = muster("exec", world.config, "--stop", f"ls {END_FILE} 2>/dev/null; cat; echo err >&2; exit 3", input="in")
     assert (result.exit_code, result.stdout, result.stderr.splitlines()[1]) == (3, "in", "err")
     assert (world.head / END_FILE).exists()
 
 
+def test_stop_does_not_promise_what_a_dead_monitor_cannot_do(muster, world):
+    world.set_monitor_age(600)
+    before = muster("exec", world.config, "--stop", "touch ran")
+    assert (before.exit_code, (world.head / "ran").exists()) == (255, False)
+    world.set_monitor_age(-600)
+    during = muster("exec", world.config, "--stop", "rm .muster/monitor/status.json")
+    assert during.exit_code == 255 and "not ending" in " ".join(during.stderr.split())
+
+
 def test_a_job_with_stop_outlives_the_laptop(world):
+    world.set_monitor_age(-600)
     process = world.start(
         "exec", "--stop", "touch began; until [ -e go ]; do sleep 0.05; done; seq 99999 && touch done"
     )
@@ -106,6 +117,7 @@ def test_submit_quotes_arguments(muster, world, tmp_path):
 
 @pytest.mark.parametrize("program", ["tmux", "screen"])
 def test_a_detached_job_says_where_its_output_goes(muster, world, program):
+    world.set_monitor_age(-600)
     require(shutil.which(program), f"needs {program}")
     from muster.cluster.api import Cluster
 

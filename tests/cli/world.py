@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 from muster import records
-from muster.model import Instance, Power, Role
+from muster.autoscaler.monitor.protocol import BULLETIN_FILE, Bulletin
+from muster.model import Instance, Power, Role, Status
 
 ROOT = Path(__file__).parents[2]
 CONFIG = "cluster_name: demo\nprovider: {type: embedded}\n"
@@ -41,6 +42,10 @@ class World:
             Instance(home.name, role, "cpu", Power.RUNNING, private_ip=f"127.0.0.{n + 1}", home=str(home))
             for n, (home, role) in enumerate(zip(self.homes, roles, strict=True))
         )
+
+    def set_monitor_age(self, seconds):
+        bulletin = Bulletin(Status("demo", True, time=time.time() - seconds))
+        (self.head / BULLETIN_FILE).write_bytes(records.dumps(bulletin))
 
     def list(self, instances):
         self.listing.write_bytes(records.dumps(list(instances)))

@@ -1,6 +1,5 @@
 """A real agent in a temporary home."""
 
-import contextlib
 import shutil
 import time
 from pathlib import Path
@@ -35,12 +34,9 @@ class Node:
 
     def until(self, condition):
         deadline = time.monotonic() + 60
-        with contextlib.closing(self.agent.watch()) as reports:
-            for report in reports:
-                if condition(report):
-                    return report
-                assert time.monotonic() < deadline, report
-        raise AssertionError("the reports ended")
+        while not condition(report := self.agent.report()):
+            assert time.monotonic() < deadline, report
+        return report
 
     def settle(self):
         return self.until(lambda report: report.progress is not Progress.RUNNING)

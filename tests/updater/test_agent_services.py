@@ -1,7 +1,11 @@
 """What the real agent does besides steps."""
 
+import dataclasses
+import hashlib
 import hmac
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,16 +14,19 @@ import threading
 import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
 from muster.errors import MusterError
+from muster.model import Role
 from muster.records import loads
-from muster.updater.agent import layout
-from muster.updater.first_boot import boot_script
+from muster.updater.agent import layout, pip_wheel, system_pip
+from muster.updater.first_boot import PER_BOOT, boot_script
 from muster.updater.plan import NodeReport, Progress, Safeguards, Uplink
 from muster.updater.shell import user_command
 from muster.updater.transport.base import Terminal
+from tests.needs import require
 from tests.updater.nodes import is_running, wait_until
 from tests.updater.plans import SLEEPER, plan
 
@@ -165,12 +172,62 @@ def wheel(tmp_path, monkeypatch):
     return path
 
 
-def test_a_pip_wheel_from_an_index_is_fetched_once(node, serve, wheel, monkeypatch):
+def test_a_pip_wheel_from_an_index_is_fetched_once(tmp_path, serve, wheel, monkeypatch):
     pages = {"/pip/": f'<a href="../{wheel.name}">.</a>'.encode(), f"/{wheel.name}": wheel.read_bytes()}
     monkeypatch.setenv("PIP_INDEX_URL", serve(lambda method, path, headers: pages.pop(path, None)))
-    assert node.agent.pip_wheel() == node.agent.pip_wheel()
-    assert node.agent.pip_wheel().endswith(wheel.name)
+    monkeypatch.chdir(tmp_path)
+    first, second = pip_wheel.find((3, 12)), pip_wheel.find((3, 12))
+    assert first == second and first.endswith(wheel.name)
     assert not pages
+
+
+@pytest.mark.parametrize("debundled", [False, True])
+def test_with_no_source_pip_comes_from_apt_without_root(tmp_path, wheel, monkeypatch, debundled):
+    require(shutil.which("dpkg-deb"), "needs Debian")
+    name, package = "python-pip-whl" if debundled else "python3-pip-whl", tmp_path / "package"
+    wheels, repository = package / "usr/share/python-wheels", tmp_path / "repository"
+    for folder in (wheels, package / "DEBIAN", repository, tmp_path / "empty"):
+        folder.mkdir(parents=True)
+    with zipfile.ZipFile(wheel, "a") as archive:
+        archive.writestr("pip/_vendor/requests/__init__.py", "")
+    if debundled:
+        with zipfile.ZipFile(wheels / "requests-1-py3-none-any.whl", "w") as archive:
+            archive.writestr("its_library.py", f"import shutil; get = lambda to: shutil.copy({str(wheel)!r}, to)")
+        with zipfile.ZipFile(wheels / "pip-0.1-py3-none-any.whl", "w") as archive:
+            archive.writestr("pip/__init__.py", "")
+            main = "import os, sys, its_library; os.mkdir(sys.argv[-2]); its_library.get(sys.argv[-2])"
+            archive.writestr("pip/__main__.py", main)
+    else:
+        shutil.copy(wheel, wheels)
+    control = f"Package: {name}\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: pip\n"
+    (package / "DEBIAN/control").write_text(control)
+    (package / "DEBIAN").chmod(0o755)
+    subprocess.run(["dpkg-deb", "-b", package, repository / "pip.deb"], check=True)
+    data = (repository / "pip.deb").read_bytes()
+    listing = f"{control}Filename: ./pip.deb\nSize: {len(data)}\nSHA256: {hashlib.sha256(data).hexdigest()}\n"
+    (repository / "Packages").write_text(listing)
+    (tmp_path / "sources.list").write_text(f"deb [trusted=yes] copy:{repository} ./\n")
+    places = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "empty", "State::Lists": "empty"}
+    settings = "".join(f'Dir::{key} "{tmp_path / place}";\n' for key, place in places.items())
+    (tmp_path / "apt.conf").write_text(settings + f'Dir::Cache "{tmp_path}/empty";\nAPT::Sandbox::User "root";\n')
+    monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
+    monkeypatch.setattr(pip_wheel, "read_settings", dict)
+    monkeypatch.setattr(system_pip.SystemPip, "_installed", lambda self: iter(()))
+    monkeypatch.chdir(tmp_path)
+    assert Path(pip_wheel.find((3, 12))).read_bytes() == wheel.read_bytes()
+
+
+def test_a_worker_waits_as_long_as_its_head_answers(node):
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        uplink = Uplink(*head.getsockname(), "secret", other_ports=(), period_s=0.1)
+    waiting = plan(start=["true"], role=Role.WORKER, head_started=False, uplink=uplink, leave_commands=("touch left",))
+    node.run(waiting)
+    wait_until((node.home / layout.HEAD_SEEN).exists)
+    waiting = dataclasses.replace(waiting, safeguards=Safeguards(unstarted_s=0.1))
+    since = node.agent.submit(waiting).time
+    assert node.until(lambda report: report.time > since + 1.5).progress is Progress.WAITING
+    node.agent.submit(dataclasses.replace(waiting, uplink=None))
+    wait_until((node.home / "left").exists)
 
 
 def test_provided_python_yields_to_what_steps_install(node, wheel, monkeypatch):
@@ -191,28 +248,68 @@ def test_scrubbing_refuses_the_home_folder(node):
         node.agent.scrub_for_image(["~"])
 
 
+def test_a_head_carries_on_after_a_reboot_but_not_after_a_stop(node):
+    node.run(plan(["echo setup >>ran"], ["echo start >>ran"]))
+    node.agent.keep_alive(["sh", "-c", "echo kept >>kept; exec sleep 600"], "m/lock", "m/log")
+    daemon = node.daemon_pid()
+    wait_until(lambda: node.words("kept"))
+    saved = {path: json.loads((node.home / path).read_text()) for path in (layout.PLAN, layout.KEPT, layout.JOURNAL)}
+    node.agent.leave()
+    wait_until(lambda: not is_running(daemon))
+    for silent_s, runs in ((3600, False), (0, True)):
+        for path, record in {**saved, layout.REPORT: {"version": 1, "time": time.time() - silent_s}}.items():
+            (node.home / path).write_text(json.dumps({**record, "boot": "earlier"}))
+        assert node.transport.run(f"sh {layout.LAUNCHER} carry-on").exit_code == 0
+        assert layout.is_locked(str(node.home / layout.DAEMON_LOCK)) == runs
+    node.settle()
+    assert node.words() == ["setup", "start", "start"]
+    wait_until(lambda: len(node.words("kept")) == 2)
+
+
 @pytest.mark.parametrize(
-    ("stub", "max_age_s", "outcome"),
+    ("boot", "stub", "max_age_s", "outcome"),
     [
-        (":", None, "off after 3"),
-        ("[ $n -gt 4 ] || echo someone", None, "off after 7"),
-        ("echo someone", 10, "off after 5"),
-        (f"touch {layout.PLAN}", 10, "stood down"),
+        ("first", ":", None, "off after 3"),
+        ("first", "[ $n -gt 4 ] || echo someone", None, "off after 7"),
+        ("first", "echo someone", 10, "off after 5"),
+        ("first", f"touch {layout.PLAN}", 10, "stood down"),
+        ("later", ":", None, "off after 3"),
+        ("later", f"echo $n >{layout.REPORT}", None, "off after 3"),
+        ("later", f"""echo '"plan_id"' $n >{layout.REPORT}""", None, "stood down"),
+        ("precious", ":", 60, "carry on\noff after 30"),
+        ("image", ":", None, ""),
     ],
 )
-def test_the_first_boot_watchdog(tmp_path, stub, max_age_s, outcome):
+def test_the_watchdog(tmp_path, boot, stub, max_age_s, outcome):
     (tmp_path / layout.AGENT_DIR).mkdir(parents=True)
     stubs = {
         "setsid": '"$@"; echo stood down >>outcome',
         "sleep": "echo >>sleeps",
         "getent": f"echo u:x:1:1::{tmp_path}:sh",
         "pgrep": "false",
+        "ls": "cat instances",
+        "su": "echo carry on >>carried",
         "who": f"n=$(wc -l <sleeps); {stub}",
         "power-off": "echo off after $(wc -l <sleeps) >>outcome",
     }
     for name, text in stubs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
-    script = boot_script(Safeguards(unstarted_s=5), "u", max_age_s).replace("shutdown", "power-off")
-    subprocess.run(["sh", "-c", script + "wait"], cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, check=True)
-    assert (tmp_path / "outcome").read_text().splitlines()[0] == outcome
+
+    def run(script):
+        for name in ("sleeps", "outcome", "carried"):
+            (tmp_path / name).write_text("")
+        subprocess.run(["sh", script], cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, check=True)
+
+    script = boot_script(Safeguards(unstarted_s=5), "u", max_age_s, may_end_later=boot != "precious")
+    script = script.replace("shutdown", "power-off").replace(PER_BOOT, "per-boot").replace("exit 0", "wait; exit 0")
+    (tmp_path / "user-data").write_text(script.replace(" carry-on'\"'\"' &", " carry-on'\"'\"'"))
+    (tmp_path / "instances").write_text("i-0\ni-1\n")
+    run("user-data")
+    if boot != "first":
+        (tmp_path / layout.PLAN).touch()
+        (tmp_path / layout.REPORT).write_text('"plan_id" of the last boot')
+        (tmp_path / "instances").write_text("i-0\ni-1\n" + ("i-2\n" if boot == "image" else ""))
+        run("per-boot")
+    lines = (tmp_path / "carried").read_text().splitlines() + (tmp_path / "outcome").read_text().splitlines()[:1]
+    assert "\n".join(lines) == outcome

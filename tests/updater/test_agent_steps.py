@@ -37,9 +37,9 @@ def test_steps_run_once_and_a_failure_is_tried_again(node):
     assert (failed.number, failed.of, failed.exit_code, failed.output) == (2, 2, 7, "no gate")
     (node.home / "gate").touch()
     done = node.run(wanted)
-    assert (done.progress, done.steps_run, node.words()) == (Progress.DONE, 3, ["a", "start"])
+    assert (done.progress, done.steps_run, node.words()) == (Progress.DONE, 2, ["a", "start"])
     again = node.agent.submit(plan([*say("a")], say("start"), id="next"))
-    assert (again.progress, again.plan_id, again.steps_run, again.steps_skipped) == (Progress.DONE, "next", 0, 2)
+    assert (again.progress, again.plan_id, again.steps_run, again.steps_skipped) == (Progress.DONE, "next", 0, 1)
     assert again.start_stamp == done.start_stamp != ""
     assert preview(wanted, again) == ()
     wait_until(lambda: loads(NodeReport, (node.home / layout.REPORT).read_bytes()).plan_id == "next")

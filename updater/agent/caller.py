@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from typing import Iterator, Optional
+from typing import Optional
 
 from . import layout
 from .layout import AgentError
@@ -16,8 +16,8 @@ _SUPERVISOR = f"until sh {layout.LAUNCHER} daemon; do sleep 0.5; [ -f {layout.LA
 _SPAWN_AGAIN_S = 2.0
 
 
-def ask(archive: str, verb: str, argument: object) -> Iterator[bytes]:
-    """The daemon's answers. If it dies meanwhile its successor is asked: every request is safe to repeat."""
+def ask(archive: str, verb: str, argument: object) -> bytes:
+    """The daemon's answer. If it dies meanwhile its successor is asked: every request is safe to repeat."""
     deadline, spawn_at = time.monotonic() + DAEMON_START_S, 0.0
     while os.path.exists(archive) and time.monotonic() < deadline:
         connection = _connect()
@@ -27,13 +27,10 @@ def ask(archive: str, verb: str, argument: object) -> Iterator[bytes]:
                 spawn_at = time.monotonic() + _SPAWN_AGAIN_S
             time.sleep(0.01)
             continue
-        for line in _exchange(connection, archive, verb, argument):
-            yield line
-            if verb != "watch":
-                return
-            deadline = time.monotonic() + DAEMON_START_S
-        # Whoever retired the daemon starts the next, and a watcher must not get in first with its own release.
-        time.sleep(0.5 if verb == "watch" else 0.05)
+        line = _exchange(connection, archive, verb, argument)
+        if line.endswith(b"\n"):
+            return line
+        time.sleep(0.05)
     said = layout.read(layout.DAEMON_LOG)[-1000:].decode("utf-8", "replace").strip()
     raise AgentError(f"The agent did not start. {said}")
 
@@ -48,18 +45,18 @@ def _connect() -> Optional[socket.socket]:
     return connection
 
 
-def _exchange(connection: socket.socket, archive: str, verb: str, argument: object) -> Iterator[bytes]:
+def _exchange(connection: socket.socket, archive: str, verb: str, argument: object) -> bytes:
     with connection, connection.makefile("rb") as lines:
         try:
             release = json.loads(lines.readline())
             if verb in ("install", "submit") and release != os.path.basename(archive):
                 connection.sendall(layout.to_line(["retire", None]))
                 lines.read()
-                return
+                return b""
             connection.sendall(layout.to_line(["report" if verb == "install" else verb, argument]))
-            yield from (line for line in lines if line.endswith(b"\n"))
+            return lines.readline()
         except (OSError, ValueError):
-            return
+            return b""
 
 
 def _spawn(archive: str) -> None:

@@ -41,8 +41,7 @@ class Daemon:
         boot = machine.boot_id()
         self._release, self._lock = release, lock
         self._wake = threading.Event()
-        self._news = threading.Condition()
-        self._edition = 0  # of the news, for watchers
+        self._news = threading.Event()
         self._runner = Runner(boot, self._announce)
         self._keeper = Keeper(boot)
         self._uplink = Uplink(boot)
@@ -53,7 +52,6 @@ class Daemon:
         self._attended_at = time.monotonic()
         self._power_off_at = float("-inf")
         self._sealed = False  # scrubbed for an image: it writes nothing more, but still ends the machine in time
-        self._left = False
         self._over = False
 
     def run(self) -> int:
@@ -64,7 +62,7 @@ class Daemon:
         listener.listen(64)
         self._runner.start()
         threading.Thread(target=self._accept_forever, args=(listener,), daemon=True).start()
-        published, due = -1, 0.0
+        due = 0.0
         while not self._over:
             if not self._is_installed():
                 self._runner.stop()
@@ -72,8 +70,9 @@ class Daemon:
                 return 0
             if not self._runner.is_alive():
                 return 1
-            if published != self._edition or time.monotonic() >= due:
-                published, due = self._edition, time.monotonic() + self._period_s()
+            if self._news.is_set() or time.monotonic() >= due:
+                self._news.clear()
+                due = time.monotonic() + self._period_s()
                 self._publish()
             self._keep_house()
             tick = limits.KEEP_POLL_S if self._keeper.kept else limits.TICK_S
@@ -92,9 +91,7 @@ class Daemon:
         return float(plan["uplink"]["period_s"]) if plan and plan["uplink"] else limits.DEFAULT_PERIOD_S
 
     def _announce(self) -> None:
-        with self._news:
-            self._edition += 1
-            self._news.notify_all()
+        self._news.set()
         self._wake.set()
 
     def _report(self) -> Json:
@@ -151,9 +148,12 @@ class Daemon:
 
     def _reason_to_end(self, plan: Json, logins: int) -> Optional[str]:
         journal = self._runner.journal
-        if logins or journal.running:
+        # The head's own setup may take hours, and it ends itself if that stalls.
+        waits_for_head = not plan["head_started"] and not journal.failed and self._uplink.is_answered(plan["uplink"])
+        busy = journal.running or waits_for_head
+        if logins or busy:
             self._attended_at = time.monotonic()
-        unattended_s = 0.0 if journal.running else time.monotonic() - self._attended_at
+        unattended_s = 0.0 if busy else time.monotonic() - self._attended_at
         silent_s = self._uplink.silent_s(plan["uplink"])
         situation = Situation(time.time(), journal.ever_started, unattended_s, logins, silent_s)
         return reason_to_end(plan["safeguards"], situation, lambda: machine.has_work(plan["work_patterns"]))
@@ -174,7 +174,6 @@ class Daemon:
     def _leave(self) -> None:
         self._keeper.stop()
         self._runner.leave()
-        self._left = True
         self._announce()
         self._publish()
 
@@ -184,15 +183,12 @@ class Daemon:
             threading.Thread(target=self._converse, args=(connection,), daemon=True).start()
 
     def _converse(self, connection: socket.socket) -> None:
-        """The daemon names its release, the caller sends one request, and each line after that is an answer."""
+        """The daemon names its release, the caller sends one request, and the daemon answers it."""
         verb, last = "", False
         with connection, contextlib.suppress(OSError, ValueError), connection.makefile("rb") as lines:
             connection.settimeout(limits.REQUEST_S)
             connection.sendall(layout.to_line(self._release))
             verb, argument = json.loads(lines.readline())
-            if verb == "watch":
-                self._stream(connection)
-                return
             try:
                 answer = self._answer(verb, argument)
                 last = verb in ("leave", "retire")
@@ -225,12 +221,3 @@ class Daemon:
         elif verb != "retire":
             raise AgentError(f"This node's agent does not know the request {verb!r}. Run `muster up` to upgrade it.")
         return self._report()
-
-    def _stream(self, connection: socket.socket) -> None:
-        while not self._left:
-            edition = self._edition
-            connection.sendall(layout.to_line(self._report()))
-            with self._news:
-                if edition == self._edition:
-                    self._news.wait(limits.WATCH_PERIOD_S)
-        connection.sendall(layout.to_line({"error": "The node has left its cluster."}))

@@ -1,4 +1,4 @@
-"""The agent's command line: `VERB`, with a JSON argument on standard input and JSON lines on standard output."""
+"""The agent's command line: `VERB`, with a JSON argument on standard input and a JSON line on standard output."""
 
 import json
 import os
@@ -28,6 +28,10 @@ def _handle(archive: str, verb: str) -> int:
         from .python_env import provide
 
         return provide(sys.argv[2])
+    if verb == "carry-on":
+        from .reboot import carry_on
+
+        return carry_on(archive)
     argument = json.loads(sys.stdin.buffer.readline() or b"null")
     if verb == "probe":
         from .network import knock
@@ -39,10 +43,7 @@ def _handle(archive: str, verb: str) -> int:
         return _say(layout.to_line(build(argument["folder"], argument["requirements"])))
     from .caller import ask
 
-    for line in ask(archive, verb, argument):
-        if _say(line):
-            return 1
-    return 0
+    return _say(ask(archive, verb, argument))
 
 
 def _say(line: bytes) -> int:

@@ -9,7 +9,7 @@ from .limits import REMEMBERED_TOKENS
 
 PREPARATION, INITIALIZATION, CONTAINER, SETUP, START = "preparation", "initialization", "container", "setup", "start"
 CHAINED = (INITIALIZATION, CONTAINER, SETUP)
-USERS_OWN = (INITIALIZATION, SETUP, START)
+USERS_OWN = (INITIALIZATION, SETUP)
 
 
 def digest(*values: object) -> str:
@@ -22,6 +22,11 @@ def steps_of(plan: Json, *phases: str) -> List[Json]:
 
 def fingerprints(plan: Json, *phases: str) -> List[str]:
     return [step["fingerprint"] for step in steps_of(plan, *phases)]
+
+
+def is_counted(step: Json) -> bool:
+    """Whether it is one of the setup steps that the user wrote."""
+    return step["phase"] in USERS_OWN and not step["label"]
 
 
 class Journal:
@@ -143,7 +148,7 @@ class Journal:
 
     def succeed(self, plan: Json, step: Json, mark: str) -> None:
         phase, fingerprint = step["phase"], step["fingerprint"]
-        if phase in USERS_OWN and fingerprint not in self.ran:
+        if is_counted(step) and fingerprint not in self.ran:
             self.ran.append(fingerprint)
         if phase == START:
             self.starting.append(mark)

@@ -2,7 +2,6 @@
 
 TICK_S = 1.0
 DEFAULT_PERIOD_S = 5.0
-WATCH_PERIOD_S = 1.5
 DAEMON_START_S = 30.0
 REQUEST_S = 30.0
 
@@ -21,6 +20,8 @@ CONNECT_S = 3.0
 SPOT_POLL_S = 2.0
 METADATA_TOKEN_S = 21600
 DOWNLOAD_S = 20.0
+PACKAGE_S = 180.0  # for one run of apt, dnf or pip
+REBOOT_S = 600.0  # a machine that was silent for longer had been stopped
 POWER_OFF_RETRY_S = 60.0
 
 KEEP_POLL_S = 0.5

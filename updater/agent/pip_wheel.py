@@ -1,4 +1,4 @@
-"""Finds a pip wheel where pip itself would look. A wheel of pip runs without being installed."""
+"""Finds a pip wheel where pip's settings say, or else in the system. A wheel of pip runs without being installed."""
 
 import base64
 import configparser
@@ -11,6 +11,7 @@ import io
 import os
 import re
 import ssl
+import tempfile
 import urllib.request
 import zipfile
 from typing import Dict, Iterator, List, Tuple
@@ -19,12 +20,11 @@ from urllib.parse import unquote, urljoin, urlsplit
 from . import layout
 from .layout import AgentError
 from .limits import DOWNLOAD_S
+from .system_pip import SystemPip
 
 Version = Tuple[int, ...]
 
-_DEFAULT_INDEX = ""
 _CONFIG_FILES = ("/etc/xdg/pip/pip.conf", "/etc/pip.conf", ".pip/pip.conf", ".config/pip/pip.conf")
-_SYSTEM_FOLDERS = ("/usr/share/python-wheels", "/usr/share/python3-wheels", "/usr/lib*/python3*/ensurepip/_bundled")
 _WHEEL = re.compile(r"pip-(\d+(?:\.\d+)*)-(?:py2\.)?py3-none-any\.whl$")
 
 
@@ -36,7 +36,7 @@ def find(python: Version) -> str:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for path in _newest_first(glob.glob(glob.escape(folder) + "/*")):
             return path
-        name, data = _fetch(python)
+        name, data = _fetch(python, folder)
         layout.write_private(os.path.join(folder, name), data)
         return os.path.join(folder, name)
 
@@ -74,12 +74,11 @@ def uses_index(settings: Dict[str, str]) -> bool:
 def _sources(settings: Dict[str, str]) -> Iterator[str]:
     yield from settings.get("find-links", "").split()
     if uses_index(settings):
-        for index in (settings.get("index-url", _DEFAULT_INDEX), *settings.get("extra-index-url", "").split()):
+        for index in (*settings.get("index-url", "").split(), *settings.get("extra-index-url", "").split()):
             yield index.rstrip("/") + "/pip/"
-    yield from _SYSTEM_FOLDERS
 
 
-def _fetch(python: Version) -> Tuple[str, bytes]:
+def _fetch(python: Version, folder: str) -> Tuple[str, bytes]:
     settings, problems = read_settings(), []
     for source in _sources(settings):
         try:
@@ -89,7 +88,13 @@ def _fetch(python: Version) -> Tuple[str, bytes]:
                     return _file_name(place), data
         except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile) as error:
             problems.append(f" {without_password(source)}: {error}.")
-    raise AgentError("Found no pip wheel through pip's find-links or index." + "".join(problems))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        system = SystemPip(scratch, python)
+        for path in system.wheels():
+            if _runs_on(layout.read(path), python):
+                return os.path.basename(path), layout.read(path)
+    problems.append(" " + without_password(system.complaint))
+    raise AgentError("Found no pip through pip's settings or the system's packages." + "".join(problems).rstrip())
 
 
 def _candidates(source: str, python: Version, settings: Dict[str, str]) -> List[str]:

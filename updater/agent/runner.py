@@ -8,7 +8,7 @@ from typing import Callable, Optional
 
 from . import commands, container, execution, layout, setup_log
 from .execution import Execution
-from .journal import CONTAINER, SETUP, START, USERS_OWN, Journal, fingerprints
+from .journal import CONTAINER, SETUP, START, Journal, fingerprints, is_counted
 from .layout import AgentError, Json
 from .limits import LEAVE_COMMAND_S
 
@@ -88,7 +88,8 @@ class Runner:
             }
             if plan:
                 pending = [step["fingerprint"] for step in journal.pending(plan)]
-                skipped = set(fingerprints(plan, *USERS_OWN)).difference(pending, journal.ran)
+                counted = {step["fingerprint"] for step in plan["recipe"]["steps"] if is_counted(step)}
+                skipped = counted.difference(pending, journal.ran)
                 report.update(self._position(plan), plan_id=plan["id"], phase_s=dict(journal.phase_s))
                 report.update(steps_run=len(journal.ran), steps_skipped=len(skipped))
             return report

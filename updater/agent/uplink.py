@@ -32,6 +32,9 @@ class Uplink:
         self._latest = (target, report)
         self._offered.set()
 
+    def is_answered(self, target: Optional[Json]) -> bool:
+        return bool(target and target["host"] == self._reached and self._silence is None)
+
     def silent_s(self, target: Optional[Json]) -> Optional[float]:
         silence = self._silence
         return silence[1] - silence[0] if silence and target and target["host"] == self._reached else None
