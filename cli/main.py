@@ -6,13 +6,14 @@ import importlib
 import io
 import signal
 import sys
+import time
 from types import FrameType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import click
 
 from muster.cli import catalog, failures, output
-from muster.constants import VERSION
+from muster.constants import SIGNAL_ECHO_S, VERSION
 from muster.errors import Interrupted, UsageError
 
 if TYPE_CHECKING:
@@ -104,16 +105,24 @@ def cli() -> None:
     """
 
 
-def _interrupt(signal_number: int, frame: FrameType | None) -> NoReturn:
-    output.settings.signal_number = signal_number
-    raise Interrupted(signal_number)
+def _catch_signals() -> None:
+    last_at = float("-inf")
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal last_at
+        if time.monotonic() - last_at >= SIGNAL_ECHO_S:  # an echo would strike before the clean-up has begun
+            last_at = time.monotonic()
+            output.settings.signal_number = number
+            raise Interrupted(number)
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # ignored under nohup
+        signal.signal(signal.SIGHUP, interrupt)
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, _interrupt)
-    signal.signal(signal.SIGTERM, _interrupt)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # ignored under nohup
-        signal.signal(signal.SIGHUP, _interrupt)
+    _catch_signals()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_SIGNAL_CHECK_S = 0.2  # on Windows, an endless wait cannot be interrupted
+SIGNAL_CHECK_S = 0.2  # on Windows, an endless wait cannot be interrupted
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
@@ -27,6 +27,6 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
 
 def outcome(future: Future[T]) -> T:
-    while not wait([future], _SIGNAL_CHECK_S).done:
+    while not wait([future], SIGNAL_CHECK_S).done:
         pass
     return future.result()

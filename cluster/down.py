@@ -10,7 +10,7 @@ from muster.cluster.results import Change, Confirm, DownResult, Question, count
 from muster.cluster.sweep import Fate, Sweep
 from muster.constants import EBS_USD_PER_GB_MONTH
 from muster.errors import Declined
-from muster.model import Instance, Market, Power, Role
+from muster.model import Instance, Market, Note, Power, Role
 from muster.providers.base import Tidied
 from muster.schemas.config import ClusterConfig
 
@@ -20,17 +20,7 @@ def down(
 ) -> DownResult:
     config = handle.config
     instances = handle.instances()
-    spared = _minimum(config, instances) if keep_min_workers else set()
-    known = {instance.id for instance in instances}
-
-    def fate(instance: Instance) -> Fate:
-        # With the head kept, a worker that appears meanwhile is the monitor holding its minimum.
-        if instance.id in spared or (workers_only and (instance.role is Role.HEAD or instance.id not in known)):
-            return Fate.KEEP
-        never_ran = instance.power is Power.PENDING and not instance.host_key
-        parks = config.provider.cache_stopped_nodes and instance.market is Market.ON_DEMAND
-        return Fate.STOP if parks and not terminate and not never_ran else Fate.TERMINATE
-
+    fate = fates(config, instances, terminate=terminate, workers_only=workers_only, keep_min_workers=keep_min_workers)
     changes = _changes(instances, fate)
     if changes and not confirm(
         Question(f"End {'the workers of ' if workers_only else ''}{config.name}?", changes=changes)
@@ -39,11 +29,39 @@ def down(
     return end_cluster(handle, instances, fate)
 
 
-def end_cluster(handle: Handle, instances: Sequence[Instance], fate: Callable[[Instance], Fate]) -> DownResult:
+def fates(
+    config: ClusterConfig, instances: Sequence[Instance], *, terminate: bool, workers_only: bool, keep_min_workers: bool
+) -> Callable[[Instance], Fate]:
+    spared = _minimum(config, instances) if keep_min_workers else set()
+    known = {instance.id for instance in instances}
+    decided: dict[str, Fate] = {}  # the first answer holds, whatever state the instance reaches meanwhile
+
+    def decide(instance: Instance) -> Fate:
+        # With the head kept, a worker that appears meanwhile is the monitor holding its minimum.
+        if instance.id in spared or (workers_only and (instance.role is Role.HEAD or instance.id not in known)):
+            return Fate.KEEP
+        never_ran = instance.power is Power.PENDING and not instance.host_key
+        parks = config.provider.cache_stopped_nodes and instance.market is Market.ON_DEMAND
+        return Fate.STOP if parks and not terminate and not never_ran else Fate.TERMINATE
+
+    return lambda instance: decided.setdefault(instance.id, decide(instance))
+
+
+def end_cluster(
+    handle: Handle, instances: Sequence[Instance], fate: Callable[[Instance], Fate], *, announce: bool = False
+) -> DownResult:
     left = _release_hosts(handle, instances, fate) if handle.config.provider.type == "local" else []
     sweep = Sweep(handle, fate)
-    sweep.end(instances)
-    return conclude(handle, sweep, left)
+
+    def end() -> DownResult:
+        if announce:
+            sweep.report(Note(f"Ending {handle.config.name}."))
+        sweep.end(instances)
+        if handle.config.provider.type == "aws" and any(instance.role is Role.HEAD for instance in instances):
+            sweep.start_tidying()
+        return conclude(handle, sweep, left)
+
+    return sweep.see_through(end)
 
 
 def conclude(handle: Handle, sweep: Sweep, left: Sequence[str] = ()) -> DownResult:
@@ -53,7 +71,10 @@ def conclude(handle: Handle, sweep: Sweep, left: Sequence[str] = ()) -> DownResu
     tidied = Tidied()
     if not (sweep.stopped or sweep.kept or running):
         tidied = sweep.tidy()
-        handle.store.forget_cluster()
+        if sweep.stopped:  # it was listed late, and needs what could not be removed
+            tidied = Tidied(tidied.removed)
+        else:
+            handle.store.forget_cluster()
     return DownResult(
         handle.config.name,
         tuple(sweep.terminated),
@@ -63,6 +84,7 @@ def conclude(handle: Handle, sweep: Sweep, left: Sequence[str] = ()) -> DownResu
         still_billing="; ".join(
             filter(None, [_running(sweep.kept.values()), _disks(sweep.stopped.values()), *tidied.kept])
         ),
+        refused=bool(running and sweep.refused),
     )
 
 

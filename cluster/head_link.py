@@ -32,7 +32,10 @@ class Deadline:
 
 
 class HeadLink:
-    def __init__(self, handle: Handle, head: Instance, link: Link | None, deadline: Deadline) -> None:
+    def __init__(
+        self, handle: Handle, head: Instance, link: Link | None, deadline: Deadline, name: str = "the head"
+    ) -> None:
+        self._name = name
         self._handle = handle
         self.instance = head
         self._transport = link.transport if link else None
@@ -56,11 +59,11 @@ class HeadLink:
                 explain_after_s = limit.EXPLAIN_KEY_AFTER_S if obstacle in _KEY_TROUBLE else limit.EXPLAIN_WAIT_AFTER_S
                 if waited_s >= explain_after_s and obstacle not in explained:
                     explained.add(obstacle)
-                    self._handle.report(Note(f"Still waiting for SSH on the head. {cause}", warning=True))
-                self._deadline.check(f"SSH on the head. {cause}")
+                    self._handle.report(Note(f"Still waiting for SSH on {self._name}. {cause}", warning=True))
+                self._deadline.check(f"SSH on {self._name}. {cause}")
                 if waited_s >= (min(patience_s, limit.OLD_HEAD_DEADLINE_S) if obstacle in _KEY_TROUBLE else patience_s):
                     raise NotReady(
-                        f"The head {self.instance.id} does not accept SSH. {error.message}", error.hint
+                        f"{self._name.capitalize()} {self.instance.id} does not accept SSH. {error.message}", error.hint
                     ) from None
                 time.sleep(limit.REJECTED_KEY_RETRY_S if obstacle in _KEY_TROUBLE else limit.PROGRESS_POLL_S)
             waited_s += min(time.monotonic() - began, 2 * limit.SSH_CONNECT_TIMEOUT_S)
@@ -84,7 +87,7 @@ class HeadLink:
         with self._lock:
             self.wait_for_ssh(limit.RECONNECT_DEADLINE_S)
             if self._transport is None or self._closed:
-                raise MusterError("The connection to the head was closed.")
+                raise MusterError(f"The connection to {self._name} was closed.")
             return self._transport
 
     def _lose(self, transport: Transport) -> None:
@@ -92,7 +95,7 @@ class HeadLink:
             if self._transport is transport and not self._closed:
                 self._transport, self._listed_at = None, float("-inf")
                 transport.close()
-                self._handle.report(Note("Lost the connection to the head. Its steps carry on.", warning=True))
+                self._handle.report(Note(f"Lost the connection to {self._name}. Its steps carry on.", warning=True))
 
     def _try(self, seen: Callable[[list[Instance]], None]) -> Transport:
         addressed = self.instance.power is Power.RUNNING and self._handle.head_host(self.instance)
@@ -120,5 +123,6 @@ class HeadLink:
             self.instance = row
         elif row and not (row.parked and just_resumed):
             why = f" ({row.end_reason})" if row.end_reason else ""
-            raise MusterError(f"The head {row.id} is {row.power}{why}.", "Run `muster up` again.", code="head_lost")
+            message = f"{self._name.capitalize()} {row.id} is {row.power}{why}."
+            raise MusterError(message, "Run `muster up` again.", code="head_lost")
         seen(instances)

@@ -29,15 +29,23 @@ class Ledger:
     before: Sequence[Instance]
     launched: list[Instance] = field(default_factory=list)
     resumed: list[Instance] = field(default_factory=list)
-    tokens: set[str] = field(default_factory=set)
+    in_doubt: bool = False  # a call got no answer, so it may have started more than is recorded here
     calls: list[Future[Any]] = field(default_factory=list)
     touched: bool = False
     owns_head: bool = False  # then all that the head's monitor starts is this call's doing too
 
     def shield(self, work: Callable[[], T]) -> T:
         """Ctrl-C interrupts the wait, not the call, so its result is never lost."""
+
+        def noting_doubt() -> T:
+            try:
+                return work()
+            except CloudUnavailable:
+                self.in_doubt = True
+                raise
+
         self.touched = True
-        self.calls.append(future := in_background(work))
+        self.calls.append(future := in_background(noting_doubt))
         return outcome(future)
 
     @property
@@ -64,8 +72,8 @@ class Launcher:
         self._ledger.owns_head = True
         if head.power is Power.STOPPING:
             self._handle.report(Note(f"Waiting for {head.id} to finish stopping."))
-        while any(i.id == head.id and i.power is Power.STOPPING for i in self._handle.instances()):
-            time.sleep(HEAD_POLL_S)
+            while any(i.id == head.id and i.power is Power.STOPPING for i in self._handle.instances()):
+                time.sleep(HEAD_POLL_S)
         return self._resume([head])[0]
 
     def add_workers(self, resume: Sequence[Instance], launch: dict[str, int]) -> None:
@@ -120,7 +128,6 @@ class Launcher:
             self._ledger.launched += instances
             return instances
 
-        self._ledger.tokens.add(order.token)
         if instances := self._persist(launch):
             return instances
         raise LaunchRefused("It ended at once.", remedy=Remedy.OTHER_POOL, cloud_code="ended at once")
@@ -134,6 +141,6 @@ class Launcher:
                 if time.monotonic() > deadline:
                     raise
                 if not failures:
-                    self._handle.report(Note(f"{error.message} Trying again.", warning=True))
+                    self._handle.report(Note(f"{error.message.rstrip('.')}. Trying again.", warning=True))
                 failures += 1
                 time.sleep(backoff_s(failures))

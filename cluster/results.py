@@ -102,6 +102,7 @@ class DownResult:
     removed: tuple[str, ...] = ()  # in words
     left: tuple[str, ...] = ()  # what should be gone and is not; the command then fails
     still_billing: str = ""  # in words
+    refused: bool = False  # the cloud would not end an instance
 
 
 @dataclass(frozen=True)

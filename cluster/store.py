@@ -81,6 +81,13 @@ class Store:
         self.forget_head()
         self._secrets_file.unlink(missing_ok=True)
 
+    def forget_caches(self) -> None:
+        """Instance types, zones, prices and the digests of local files are then read afresh."""
+        from muster.providers.aws.cache import cache_file
+
+        cache_file(self.folder, self._config.provider.region).unlink(missing_ok=True)
+        self.digests_file.unlink(missing_ok=True)
+
     def _account(self) -> str:
         settings = [os.environ.get(name) for name in _ACCOUNT_SETTINGS]
         return records.fingerprint(settings, self._config.provider.aws_credentials.get("aws_access_key_id"))

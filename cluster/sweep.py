@@ -1,18 +1,24 @@
-"""Ends instances until the cloud shows none left, and only then tidies."""
+"""Ends instances until the cloud shows none left, and tidies what they needed."""
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from enum import Enum, auto
+from typing import TypeVar
 
 from muster.cluster.background import in_background
 from muster.cluster.handle import Handle
-from muster.constants import DOWN_DEADLINE_S, EXPLAIN_WAIT_AFTER_S, SWEEP_POLL_S, SWEEP_SETTLE_S
+from muster.cluster.signals import see_through
+from muster.constants import DOWN_DEADLINE_S, SWEEP_ASK_AGAIN_S, SWEEP_EXPLAIN_S, SWEEP_POLL_S, SWEEP_SETTLE_S
 from muster.errors import CloudRefused, CloudUnavailable
-from muster.model import Instance, Note, Power, Role
+from muster.model import Event, Instance, Note, Power, Role
 from muster.providers.base import Tidied
+
+T = TypeVar("T")
 
 
 class Fate(Enum):
@@ -26,17 +32,39 @@ class Sweep:
         self._handle = handle
         self._fate = fate
         self._began = time.monotonic()
+        self._settled_at = self._began + (SWEEP_SETTLE_S if handle.config.provider.type == "aws" else 0.0)
+        self._asked_at: dict[str, float] = {}
+        self._owed: dict[str, Instance] = {}  # the cloud gave no answer, and may not even list them yet
+        self._said: set[str] = set()
+        self._hurried = threading.Event()
+        self._quiet = threading.Event()
+        self._tidying: Future[Tidied] | None = None
         self.terminated: dict[str, Instance] = {}
         self.stopped: dict[str, Instance] = {}
         self.kept: dict[str, Instance] = {}
-        self.refused: dict[str, str] = {}  # why, by id
+        self.refused: dict[str, CloudRefused] = {}
 
-    def end(self, instances: Sequence[Instance]) -> bool:
-        """Ask once for each that needs it. False if the cloud gave no answer for some."""
+    def see_through(self, work: Callable[[], T]) -> T:
+        """No signal interrupts `work` before `finish` has seen the machines go."""
+        try:
+            return see_through(work, hurry=self._hurry, may_leave=self._quiet.is_set)
+        except KeyboardInterrupt:
+            if self._tidying and not self._tidying.done():
+                self._say("The machines have been ended. `muster down` removes the group, key pair and role.")
+            raise
+
+    def report(self, event: Event) -> None:
+        with contextlib.suppress(Exception):  # a closed pipe, or a reporter's own fault, must not leave machines on
+            self._handle.report(event)
+
+    def expect_more(self, seconds: float) -> None:
+        """A launch may have gone through whose instances are not listed yet."""
+        self._settled_at = max(self._settled_at, time.monotonic() + seconds)
+
+    def end(self, instances: Sequence[Instance]) -> None:
         wanted: dict[Fate, list[Instance]] = {fate: [] for fate in Fate}
-        for instance in instances:
-            known = instance.id in self.terminated or instance.id in self.stopped or instance.id in self.refused
-            if not known and (instance.alive or instance.parked):
+        for instance in ({instance.id: instance for instance in instances} | self._owed).values():
+            if self._is_due(instance):
                 wanted[self._fate(instance)].append(instance)
         self.kept |= {instance.id: instance for instance in wanted[Fate.KEEP]}
         self.stopped |= {instance.id: instance for instance in wanted[Fate.STOP] if instance.parked}
@@ -44,60 +72,115 @@ class Sweep:
         stopping = in_background(
             lambda: self._ask(provider.stop, [i for i in wanted[Fate.STOP] if i.alive], self.stopped)
         )
-        return self._ask(provider.terminate, wanted[Fate.TERMINATE], self.terminated) & stopping.result()
+        self._ask(provider.terminate, wanted[Fate.TERMINATE], self.terminated)
+        stopping.result()
 
     def finish(self) -> list[str]:
         """List and end until all is quiet; returns what still runs. A head may launch workers until it is off."""
-        said = False
+        give_up_at = time.monotonic() + DOWN_DEADLINE_S
         while True:
-            waited_s = time.monotonic() - self._began
-            try:
-                listing = self._handle.provider.list_instances()
-            except CloudUnavailable:
-                if waited_s > DOWN_DEADLINE_S:
-                    raise
-                time.sleep(SWEEP_SETTLE_S)
-                continue
-            answered = self.end(listing)
+            listed_at = time.monotonic()
+            listing = self._list(give_up_at)
+            asked = dict(self._asked_at)
+            self.end(listing)
             late = [instance for instance in listing if self._is_late(instance)]
-            settled = waited_s >= SWEEP_SETTLE_S or self._handle.config.provider.type != "aws"
-            if (answered and settled and not late) or waited_s > DOWN_DEADLINE_S:
+            busy = late or self._owed or asked.keys() != self._asked_at.keys()
+            if (not busy and listed_at >= self._settled_at) or listed_at > give_up_at:
                 break
-            if late and not said and waited_s > EXPLAIN_WAIT_AFTER_S / 10:
-                said = True
-                self._handle.report(Note(f"Waiting for {late[0].id} to power off."))
-            time.sleep(SWEEP_POLL_S * (1 + min(waited_s, 10) / 2))
-        running = {instance.id: f"it is still {instance.power}" for instance in late if instance.alive}
-        still_there = {i.id for i in listing if i.alive or (i.parked and self._fate(i) is Fate.TERMINATE)}
-        stuck = running | {id: why for id, why in self.refused.items() if id in still_there}
+            waited_s = time.monotonic() - self._began
+            if late and waited_s > SWEEP_EXPLAIN_S:
+                self._say(f"Waiting for {late[0].id} to power off.", once="power")
+            pause_s = SWEEP_POLL_S * (1 + min(waited_s, 10) / 2)
+            time.sleep(pause_s if busy else max(0.0, min(pause_s, self._settled_at - time.monotonic())))
+        self._quiet.set()
+        stuck = {instance.id: f"it is still {instance.power}" for instance in late if instance.alive}
+        stuck |= dict.fromkeys(self._owed, "the cloud gave no answer")
+        ended = {i.id for i in listing if not i.alive and not (i.parked and self._fate(i) is Fate.TERMINATE)}
+        stuck |= {id: _why(error) for id, error in self.refused.items() if id not in ended}
         return [f"instance {id}: {why}" for id, why in stuck.items()]
+
+    def start_tidying(self) -> None:
+        """Once every instance has been terminated, what it needed can go while it powers off."""
+        if self.terminated and not (self.stopped or self.kept or self.refused or self._owed):
+            self._tidying = self._tidy()
 
     def tidy(self) -> Tidied:
         """An instance that shows up only now would hold the security group for ever, so keep looking."""
-        tidying = in_background(
-            lambda: self._handle.provider.tidy(lambda what: self._handle.report(Note(f"Waiting for {what}.")))
-        )
-        while not wait([tidying], 3 * SWEEP_SETTLE_S).done:
+        early, known = self._tidying is not None, len(self.terminated)
+        first = self._await_tidying(self._tidying or self._tidy())
+        if not first.left:
+            return first
+        if self.finish() or self.stopped or not (early or len(self.terminated) > known):
+            return first
+        second = self._await_tidying(self._tidy())
+        return Tidied(first.removed + second.removed, second.left, second.kept)
+
+    def _tidy(self) -> Future[Tidied]:
+        return in_background(lambda: self._handle.provider.tidy(lambda what: self._say(f"Waiting for {what}.")))
+
+    def _await_tidying(self, tidying: Future[Tidied]) -> Tidied:
+        self._tidying = tidying
+        while not wait([tidying], SWEEP_EXPLAIN_S).done:
             self.finish()
         return tidying.result()
+
+    def _list(self, give_up_at: float) -> list[Instance]:
+        while True:
+            try:
+                return self._handle.provider.list_instances()
+            except CloudUnavailable as error:
+                if time.monotonic() > give_up_at:
+                    raise
+                self._say(f"{error.message.rstrip('.')}. Trying again.", once="cloud", warning=True)
+                self.end([])
+                time.sleep(SWEEP_SETTLE_S)
+
+    def _is_due(self, instance: Instance) -> bool:
+        """One that still runs well after it was ended has been started again: a head resumes stopped workers."""
+        if instance.id in self.refused or not (instance.alive or instance.parked):
+            return False
+        asked_at = self._asked_at.get(instance.id)
+        return asked_at is None or (instance.alive and time.monotonic() - asked_at > SWEEP_ASK_AGAIN_S)
 
     def _is_late(self, instance: Instance) -> bool:
         if instance.id in self.kept or instance.id in self.refused:
             return False
-        going_down = instance.power in (Power.ENDING, Power.STOPPING)
-        return instance.alive or (going_down and instance.role is Role.HEAD)
+        if self._hurried.is_set():
+            return instance.alive and instance.id not in self._asked_at
+        return instance.alive or (instance.power in (Power.ENDING, Power.STOPPING) and instance.role is Role.HEAD)
 
-    def _ask(self, call: Callable[[list[str]], None], instances: Sequence[Instance], done: dict[str, Instance]) -> bool:
+    def _ask(self, call: Callable[[list[str]], None], instances: Sequence[Instance], done: dict[str, Instance]) -> None:
         if not instances:
-            return True
+            return
         try:
             call([instance.id for instance in instances])
-        except CloudUnavailable:
-            return False
+        except CloudUnavailable as error:
+            self._owed |= {instance.id: instance for instance in instances}
+            self._say(f"{error.message.rstrip('.')}. Trying again.", once="cloud", warning=True)
+            return
         except CloudRefused as error:
             if len(instances) > 1:  # find out which of them it was
-                return all([self._ask(call, [instance], done) for instance in instances])  # noqa: C419
-            self.refused[instances[0].id] = f"{error.message} {error.hint}".strip()
-            return True
-        done |= {instance.id: instance for instance in instances}
-        return True
+                for instance in instances:
+                    self._ask(call, [instance], done)
+                return
+            self.refused[instances[0].id] = error
+        else:
+            done |= {instance.id: instance for instance in instances}
+            self._asked_at |= {instance.id: time.monotonic() for instance in instances}
+        for instance in instances:
+            self._owed.pop(instance.id, None)
+
+    def _hurry(self) -> None:
+        self._hurried.set()
+        if not self._quiet.is_set():
+            self._say("Ending the machines first, so that none is left running.", warning=True)
+
+    def _say(self, text: str, *, once: str = "", warning: bool = False) -> None:
+        if (once or text) not in self._said:
+            self._said.add(once or text)
+            self.report(Note(text, warning=warning))
+
+
+def _why(error: CloudRefused) -> str:
+    cause = error.message.partition(": ")[2] if error.message.startswith("Could not") else error.message
+    return f"{cause.rstrip('.')}. {error.hint}".strip()

@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from muster.cluster.down import end_cluster
 from muster.cluster.handle import Handle
 from muster.cluster.remote.copy import fetch
 from muster.cluster.results import Confirm, UpOptions
+from muster.cluster.signals import unwinding_on_sigterm
 from muster.cluster.sweep import Fate
 from muster.cluster.up import up
 from muster.constants import DEFAULT_RUN_MAX_HOURS
 from muster.errors import MusterError
-from muster.model import Instance, Market, Note, Role
+from muster.model import Instance, Market, Role
 
 
-def start(handle: Handle, options: UpOptions, confirm: Confirm) -> Handle:
-    """If this process is killed, max_hours ends the cluster, and leaves no disk behind."""
+@dataclass
+class Farewell:
+    """What becomes of each instance when the cluster's block ends."""
+
+    fate: Callable[[Instance], Fate] = lambda instance: Fate.TERMINATE
+
+
+@contextlib.contextmanager
+def temporary_cluster(handle: Handle, options: UpOptions, confirm: Confirm) -> Iterator[Farewell]:
+    """Torn down on every path. If this process is killed, max_hours ends the cluster, and leaves no disk behind."""
     config = handle.config
     handle.config = dataclasses.replace(
         config,
         provider=dataclasses.replace(config.provider, cache_stopped_nodes=False),
         limits=dataclasses.replace(config.limits, max_hours=config.limits.max_hours or DEFAULT_RUN_MAX_HOURS),
     )
-    up(handle, options, confirm=confirm, disposable=True)
-    return handle
+    farewell = Farewell()
+    with unwinding_on_sigterm(), contextlib.ExitStack() as teardown:
+        up(
+            handle,
+            options,
+            confirm=confirm,
+            disposable=True,
+            on_ready=lambda: teardown.callback(lambda: _finish(handle, farewell.fate)),
+        )
+        yield farewell
 
 
-def finish(handle: Handle, fate: Callable[[Instance], Fate] = lambda instance: Fate.TERMINATE) -> None:
-    handle.report(Note(f"Ending {handle.config.name}."))
+def _finish(handle: Handle, fate: Callable[[Instance], Fate]) -> None:
     head = handle.store.known_head()  # ending it needs no listing, which the cloud may be slow to give
-    result = end_cluster(handle, [head] if head and handle.config.provider.type == "aws" else handle.instances(), fate)
+    instances = [*filter(None, [head])] if handle.config.provider.type == "aws" else handle.instances()
+    result = end_cluster(handle, instances, fate, announce=True)
     if result.left:
         hint = f"Run `muster down --terminate -n {handle.config.name}` on the file."
-        raise MusterError(f"Could not remove: {', '.join(result.left)}.", hint, code="leftovers")
+        raise MusterError(f"Could not remove: {', '.join(result.left).rstrip('.')}.", hint, code="leftovers")
 
 
 def run(
@@ -44,22 +64,21 @@ def run(
     options: UpOptions,
     confirm: Confirm,
 ) -> int:
-    start(handle, options, confirm)
-    lost = None
-    try:
+    with temporary_cluster(handle, options, confirm) as farewell:
         exit_code = job(handle)
         lost = _fetch_all(handle, results)
-    finally:
         if lost is None:
-            finish(handle)
-    if lost is None:
-        return exit_code
-    finish(handle, _keep_head)
-    name = handle.config.name
+            return exit_code
+        farewell.fate = _keep_head
+    name, head = handle.config.name, handle.store.known_head()
+    kept = (
+        "The head is a spot instance, which cannot be stopped, so it runs on until limits.max_hours."
+        if head
+        else f"The head is stopped and kept, and its disk still bills. `muster up -n {name}` resumes it."
+    )
     raise MusterError(
         f"The command exited with code {exit_code}, but {lost.message}",
-        f"The head is kept, with its disk. `muster up -n {name}` resumes it, and `muster down --terminate -n {name}` "
-        "ends it.",
+        f"{kept} `muster down --terminate -n {name}` ends it.",
         code="fetch_failed",
         detail=lost.detail,
     )
@@ -83,3 +102,16 @@ def _keep_head(instance: Instance) -> Fate:
     if instance.role is Role.WORKER:
         return Fate.TERMINATE
     return Fate.KEEP if instance.market is Market.SPOT else Fate.STOP
+
+
+_open: dict[Handle, contextlib.ExitStack] = {}
+
+
+def start(handle: Handle, options: UpOptions, confirm: Confirm) -> Handle:
+    """With `finish`, `temporary_cluster` for a caller whose block spans two calls."""
+    _open.setdefault(handle, contextlib.ExitStack()).enter_context(temporary_cluster(handle, options, confirm))
+    return handle
+
+
+def finish(handle: Handle) -> None:
+    _open.pop(handle).__exit__(*sys.exc_info())

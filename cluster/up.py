@@ -6,7 +6,7 @@ import contextlib
 import getpass
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from muster import constants as limit
 from muster.autoscaler.orders import HEAD_SUPPLY, offering_price
@@ -16,7 +16,7 @@ from muster.cluster.handle import Handle
 from muster.cluster.head_link import Deadline
 from muster.cluster.inspection import Facts, inspect, is_still_true
 from muster.cluster.intent import Intent, decide
-from muster.cluster.preview import describe
+from muster.cluster.preview import describe, question
 from muster.cluster.results import Confirm, Question, UpOptions, UpPlan, UpResult, agree
 from muster.cluster.waiting import HeadFailed
 from muster.errors import ClusterBusy, ConfigError, Declined, MusterError, UsageError
@@ -25,6 +25,8 @@ from muster.providers.base import Prices
 
 
 def plan(handle: Handle, options: UpOptions) -> UpPlan:
+    if not options.use_cache:
+        handle.store.forget_caches()
     with contextlib.closing(_inspect(handle)) as facts:
         prices = facts.prices(wait_s=None)
         return describe(facts, decide(facts, options, prices), prices, time.time())
@@ -37,26 +39,34 @@ def up(
     confirm: Confirm,
     confirm_rollback: Confirm = agree,
     disposable: bool = False,
+    on_ready: Callable[[], object] = lambda: None,
 ) -> UpResult:
-    """A `disposable` cluster must be new, and nothing of it is kept after a failure."""
+    """A `disposable` cluster must be new, and nothing of it is kept after a failure.
+
+    `on_ready` is called while a signal would still undo the launch, so that a caller can take over with no gap.
+    """
     if options.no_restart and options.restart_only:
         raise UsageError("--no-restart and --restart-only contradict each other.", "Give one of them.")
+    if not options.use_cache:
+        handle.store.forget_caches()
     with contextlib.ExitStack() as stack:
         began = time.monotonic()
         facts = stack.enter_context(contextlib.closing(_inspect(handle)))
         checks_s = time.monotonic() - began
         intent = _agree(handle, facts, options, confirm, disposable)
         deadline = Deadline(options.timeout_s)
-        stack.enter_context(_lock(handle, options))
-        if not is_still_true(facts, handle):
-            handle.report(Note("The cluster has changed in the meantime, so the plan is made again."))
+        waited = stack.enter_context(_lock(handle, options))
+        if waited or not is_still_true(facts, handle):
+            handle.report(Note("The cluster may have changed in the meantime, so the plan is made again."))
             facts = stack.enter_context(contextlib.closing(_inspect(handle)))
             intent = _agree(handle, facts, options, confirm, disposable)
         run = stack.enter_context(contextlib.closing(Convergence(handle, facts, intent, options, deadline, checks_s)))
         try:
-            return run.converge()
-        except KeyboardInterrupt:
-            undo.after_interrupt(handle, run.ledger, agree if disposable else confirm_rollback)
+            result = run.converge()
+            on_ready()
+            return result
+        except (KeyboardInterrupt, SystemExit):
+            undo.after_interrupt(handle, run.ledger, facts.prices(), agree if disposable else confirm_rollback)
             raise
         except Exception as error:
             _clear_up(handle, run, facts, error, disposable)
@@ -64,9 +74,11 @@ def up(
 
 
 def _clear_up(handle: Handle, run: Convergence, facts: Facts, error: Exception, disposable: bool) -> None:
+    if isinstance(error, MusterError) and error.code == ClusterBusy.code:
+        return  # what runs now belongs to the command that took over
     if disposable:
-        undo.roll_back(handle, run.ledger)
-        if isinstance(error, MusterError) and "`muster up`" in error.hint:
+        removed = undo.roll_back(handle, run.ledger)
+        if removed and isinstance(error, MusterError) and "`muster up`" in error.hint:
             error.hint = "The cluster has been removed."
         return
     told = error if isinstance(error, MusterError) else MusterError(str(error))
@@ -98,20 +110,9 @@ def _agree(handle: Handle, facts: Facts, options: UpOptions, confirm: Confirm, d
         _require_prices(facts, prices)
     intent = decide(facts, options, prices)
     preview = describe(facts, intent, prices, time.time())
-    if not confirm(Question(_question(intent, preview), preview)):
+    if not confirm(Question(question(config, intent, preview), preview)):
         raise Declined
     return intent
-
-
-def _question(intent: Intent, preview: UpPlan) -> str:
-    if not preview.changes:
-        return ""
-    if intent.head is None and intent.old_heads:
-        return "Replace the head, and lose its disk?"
-    if not intent.head_runs:
-        return f"Start {preview.cluster}?"
-    restarts = any(change.action == "restart" and "monitor" not in change.text for change in preview.changes)
-    return "Apply these changes, with the restart?" if restarts else "Apply these changes? Ray is not restarted."
 
 
 def _require_prices(facts: Facts, prices: Prices) -> None:
@@ -132,7 +133,8 @@ def _require_prices(facts: Facts, prices: Prices) -> None:
 
 
 @contextlib.contextmanager
-def _lock(handle: Handle, options: UpOptions) -> Iterator[None]:
+def _lock(handle: Handle, options: UpOptions) -> Iterator[bool]:
+    """Yields whether another command held it first."""
     give_up_at = time.monotonic() + (options.timeout_s or limit.LOCK_WAIT_S)
     with contextlib.ExitStack() as held:
         said = False
@@ -147,7 +149,7 @@ def _lock(handle: Handle, options: UpOptions) -> Iterator[None]:
                     handle.report(Note(f"{busy.message.rstrip('.')}. Waiting for it.", warning=True))
                 said = True
                 time.sleep(2 * limit.HEAD_POLL_S)
-        yield
+        yield said
 
 
 def _holder() -> str:

@@ -15,6 +15,10 @@ from muster.records import write_private
 VERSION = 1
 
 
+def cache_file(state_dir: Path, region: str) -> Path:
+    return state_dir / f"aws-{region}.json"
+
+
 class Cache:
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -8,16 +8,15 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-
-from muster.constants import AWS_NEW_RESOURCE_S, LOCK_LEASE_S, LOCK_RENEW_S, LOCK_SETTLE_S
+from muster.constants import AWS_NEW_RESOURCE_S, LOCK_LEASE_S, LOCK_POLL_S, LOCK_RENEW_S, LOCK_SETTLE_S
 from muster.errors import CloudRefused, CloudUnavailable, ClusterBusy
 from muster.providers.aws import codes, keys, names
 from muster.providers.aws.pacing import attempts, spawn
 from muster.providers.aws.session import Aws
+from muster.providers.base import Tidied
 from muster.records import write_private
 
 
@@ -46,12 +45,19 @@ class Lease:
     def __exit__(self, *error: object) -> None:
         self._release()
 
+    @property
+    def held(self) -> bool:
+        return bool(self._id) and not self._released.is_set()
+
     def check(self) -> None:
         if self._lost and not self._released.is_set():
             message = f"This command's hold on {self._cluster} lapsed, and another command took it over"
             raise ClusterBusy(message, "Run it again.")
 
     def _acquire(self) -> bool:
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+        from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
         took_over = False
         # Nobody keeps the private half, so this key pair opens nothing.
         public = Ed25519PrivateKey.generate().public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
@@ -106,6 +112,27 @@ class Lease:
             for _ in attempts(LOCK_SETTLE_S):  # after a short command, EC2 may not know it yet
                 if keys.delete_key(self._aws, self._name, self._id):
                     return
+
+
+def clear(aws: Aws, cluster: str, state_dir: Path, waiting: Callable[[str], None]) -> Tidied:
+    """Remove the lock of a command that was killed. One that lives renews its lock, and removes it itself."""
+    name, first_expiry = names.lock_name(cluster), None
+    for _ in attempts(2 * LOCK_LEASE_S, LOCK_POLL_S):
+        row = keys.read_keys(aws, [name]).get(name)
+        if row is None or not names.owned(row, cluster):
+            break
+        tags = names.tags_of(row)
+        expiry = names.number(tags, names.TAG_EXPIRES)
+        if expiry <= aws.now() or _died_here(tags.get(names.TAG_PROCESS, ""), machine_id(state_dir)):
+            keys.delete_key(aws, name, row["KeyPairId"])
+            return Tidied(removed=(f"lock {name}",))
+        holder = tags.get(names.TAG_HOLDER) or "another command"
+        if first_expiry is None:
+            first_expiry = expiry
+            waiting(f"the lock of {holder} to lapse")
+        elif expiry != first_expiry:
+            return Tidied(left=(f"lock {name}: {holder} is still running, and may launch more. End it first.",))
+    return Tidied()
 
 
 def machine_id(state_dir: Path) -> str:

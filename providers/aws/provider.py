@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from muster.errors import ConfigError
 from muster.model import Instance, Market, Role
-from muster.providers.aws.cache import Cache
+from muster.providers.aws.cache import Cache, cache_file
 from muster.providers.aws.instances import Fleet
 from muster.providers.aws.pacing import finish, spawn
 from muster.providers.aws.session import Aws
@@ -27,7 +27,7 @@ class AwsProvider:
         self._config = config
         self._state_dir = state_dir
         self._aws = Aws(config.provider.region, config.provider.aws_credentials)
-        self._cache = Cache(state_dir / f"aws-{config.provider.region}.json")
+        self._cache = Cache(cache_file(state_dir, config.provider.region))
         self._fleet = Fleet(self._aws, config.name)
         self._lease: Lease | None = None
         self._role_work: dict[str, Future[None]] = {}
@@ -132,7 +132,8 @@ class AwsProvider:
 
         wait([*self._making, *self._role_work.values()])
         new, self._new = self._new, set()
-        return tidy.tidy(self._aws, self._fleet, self._config.name, waiting, new)
+        own_lock = self._lease is not None and self._lease.held
+        return tidy.tidy(self._aws, self._fleet, self._config.name, waiting, new, None if own_lock else self._state_dir)
 
     def create_image(
         self, instance_id: str, *, base_image: str, last_fingerprint: str, steps: int, waiting: Callable[[str], None]

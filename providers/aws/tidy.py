@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from pathlib import Path
 
 from muster.constants import AWS_NEW_ID_S, AWS_TIDY_GRACE_S, AWS_TIDY_POLL_S, AWS_TIDY_S
 from muster.errors import CloudRefused
 from muster.model import Instance, Power, Role
-from muster.providers.aws import leftovers, names
+from muster.providers.aws import leftovers, lock, names
 from muster.providers.aws.codes import Refusal
 from muster.providers.aws.instances import Fleet
 from muster.providers.aws.leftovers import Item
@@ -17,15 +18,20 @@ from muster.providers.aws.session import Aws
 from muster.providers.base import Tidied
 
 
-def tidy(aws: Aws, fleet: Fleet, cluster: str, waiting: Callable[[str], None], new: Collection[str] = ()) -> Tidied:
-    """`new` names the kinds that this process has made, which EC2 may not list yet."""
+def tidy(
+    aws: Aws, fleet: Fleet, cluster: str, waiting: Callable[[str], None], new: Collection[str], state_dir: Path | None
+) -> Tidied:
+    """`new` names the kinds that this process has made, which EC2 may not list yet.
+
+    `state_dir` identifies this machine to a lock. It is None when this process holds the lock itself.
+    """
     listing = spawn(lambda: _once_ending(fleet))
     ended = spawn(lambda: _once_ended(fleet, listing.result(), waiting))
 
     def clear(what: str, find: Callable[[], list[Item]], *, after_end: bool = False) -> Tidied:
         try:
             for _ in attempts(AWS_NEW_ID_S if what in new else 0):
-                found = [item for item in find() if item.cluster == cluster and item.expires_at < aws.now()]
+                found = [item for item in find() if item.cluster == cluster and item.kind != "lock"]
                 if found:
                     break
         except CloudRefused as error:
@@ -42,7 +48,14 @@ def tidy(aws: Aws, fleet: Fleet, cluster: str, waiting: Callable[[str], None], n
         ended.result()
         return leftovers.find_volumes(aws, cluster)
 
+    def stale_lock() -> Tidied:
+        try:
+            return lock.clear(aws, cluster, state_dir, waiting) if state_dir else Tidied()
+        except CloudRefused as error:
+            return Tidied(left=(f"any lock: {error.message}. {error.hint}".strip(),))
+
     work = [
+        spawn(stale_lock),
         spawn(lambda: clear("key pair", lambda: leftovers.find_keys(aws, cluster))),
         spawn(lambda: clear("security group", lambda: leftovers.find_groups(aws, cluster), after_end=True)),
         spawn(lambda: clear("volume", volumes)),

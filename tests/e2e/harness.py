@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -25,12 +26,12 @@ MONITOR_LOG = "~/.muster/monitor/monitor.log"
 FOREIGN_SETTINGS = ("AWS_", "MUSTER_", "RAY_", "XDG_", "SSH_")
 
 
-def wait_for(condition, timeout=60, what="the condition"):
+def wait_for(condition, timeout=60, what="the condition", pause_s=0.1):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}; last saw {value!r}"
-        time.sleep(0.1)
+        time.sleep(pause_s)
     return value
 
 
@@ -42,7 +43,7 @@ def _host_environment():
 class Process:
     """A command on the laptop. Its output goes to files, so it never blocks, and can be read while it runs."""
 
-    def __init__(self, cloud, argv, input=None, env=None):
+    def __init__(self, cloud, argv, input=None, env=None, terminal=False):
         self.cloud, self.argv = cloud, [str(word) for word in argv]
         self._files = Path(tempfile.mkdtemp(dir=cloud.folder, prefix="process-"))
         (self._files / "in").write_text(input or "")
@@ -50,7 +51,9 @@ class Process:
         changes = [f"--unset={name}" for name, value in settings.items() if value is None]
         changes += [f"{name}={value}" for name, value in settings.items() if value is not None]
         # A shell starts background jobs with SIGINT ignored, and children inherit that.
-        command = [MINICLOUD, "enter", str(cloud.pid), "env", "--default-signal", *changes, *self.argv]
+        command = [MINICLOUD, "enter", str(cloud.pid), "env", "--default-signal", *changes]
+        command += ["setsid", "--ctty", *self.argv] if terminal else self.argv
+        self._keyboard, tty = os.openpty() if terminal else (None, None)
         with (
             open(self._files / "in") as stdin,
             open(self._files / "out", "w") as stdout,
@@ -58,13 +61,31 @@ class Process:
         ):
             self._entry = subprocess.Popen(
                 command,
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
+                stdin=tty or stdin,
+                stdout=tty or stdout,
+                stderr=tty or stderr,
                 cwd=cloud.cwd,
                 env=_host_environment(),
                 start_new_session=True,
             )
+        if terminal:
+            os.close(tty)
+            self._hung_up = threading.Event()
+            threading.Thread(target=self._copy_screen, daemon=True).start()
+
+    def type(self, keys):
+        """At its terminal, whose screen is `stderr`."""
+        os.write(self._keyboard, keys.encode())
+
+    def hang_up(self):
+        self._hung_up.set()
+
+    def _copy_screen(self):
+        with open(self._files / "err", "ab", buffering=0) as screen, contextlib.suppress(OSError):
+            while not self._hung_up.is_set():
+                if select.select([self._keyboard], [], [], 0.05)[0]:
+                    screen.write(os.read(self._keyboard, 65536))
+        os.close(self._keyboard)
 
     @property
     def stdout(self):
@@ -131,7 +152,7 @@ class Cloud:
         self.home, self.cwd = self.folder / "home", self.folder / "work"
         self.muster_home = self.home / ".muster"
         self.cwd.mkdir()
-        self._processes = []
+        self._processes, self._clients = [], {}
         options = [f"--{name.replace('_', '-')}={float(value):g}" for name, value in knobs.items()]
         # `cat` waits on our pipe, so the cloud ends with this process, however that ends.
         command = [MINICLOUD, "run", *options, f"--laptop={self.folder}", "--", "sh", "-c", "echo ready; exec cat"]
@@ -168,15 +189,16 @@ class Cloud:
 
     # The laptop. In `env`, None unsets a variable.
 
-    def start(self, argv, *, input=None, env=None):
-        self._processes.append(Process(self, argv, input, env))
-        return self._processes[-1]
+    def start(self, argv, *, input=None, env=None, terminal=False):
+        process = Process(self, argv, input, env, terminal)
+        self._processes.append(process)
+        return process
 
     def run(self, argv, *, check=True, input=None, timeout=COMMAND_TIMEOUT_S, env=None):
         return self.start(argv, input=input, env=env).wait(timeout, check)
 
-    def spawn(self, *args, input=None, env=None):
-        return self.start([MUSTER, *args], input=input, env=env)
+    def spawn(self, *args, input=None, env=None, terminal=False):
+        return self.start([MUSTER, *args], input=input, env=env, terminal=terminal)
 
     def muster(self, *args, check=True, input=None, timeout=COMMAND_TIMEOUT_S, env=None):
         return self.spawn(*args, input=input, env=env).wait(timeout, check)
@@ -202,7 +224,10 @@ class Cloud:
         """A boto3 client in this process whose calls come from the laptop. It does not retry unless told to."""
         from tests.minicloud.laptop_client import laptop_client
 
-        return laptop_client(self.pid, service, region, **config)
+        key = (service, region, repr(config))
+        if key not in self._clients:
+            self._clients[key] = laptop_client(self.pid, service, region, **config)
+        return self._clients[key]
 
     # The cloud's own records and controls
 
