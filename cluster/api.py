@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -35,7 +36,7 @@ class Cluster:
         self._overrides = overrides
         self._report = report
         self._ask_passphrase = ask_passphrase and functools.cache(ask_passphrase)
-        self._temporary = False
+        self._block: contextlib.AbstractContextManager[object] | None = None  # while in a `with`
 
     @classmethod
     def from_file(
@@ -157,19 +158,20 @@ class Cluster:
         return user_policy(config)
 
     def __enter__(self) -> Cluster:
-        from muster.cluster.temporary import start
+        from muster.cluster.temporary import temporary_cluster
 
-        self.handle = start(self._checked(launching=True), _DEFAULTS, agree)
-        self._temporary = True
+        handle = self._checked(launching=True)
+        block = temporary_cluster(handle, _DEFAULTS, agree)
+        block.__enter__()
+        self.handle, self._block = handle, block
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        from muster.cluster.temporary import finish
-
-        self._temporary = False
-        finish(self.handle)
+        block, self._block = self._block, None
+        if block:
+            block.__exit__(kind, error, traceback)
 
     def _checked(self, *, launching: bool) -> Handle:
         checked = check(self._path, self._overrides, launching=launching)
@@ -178,7 +180,7 @@ class Cluster:
         if checked.problems:
             self._report(Findings(checked.file, checked.problems))
         config = checked.config
-        if self._temporary:  # an `up` inside the block must neither lift its time limit nor aim at another cluster
+        if self._block:  # an `up` inside the block must neither lift its time limit nor aim at another cluster
             first = self.handle.config
             config = dataclasses.replace(config, name=first.name, provider=first.provider, limits=first.limits)
         return Handle(config, self._report, self._ask_passphrase, checked.file)

@@ -1,0 +1,137 @@
+"""A first run on real AWS: launch the smallest cluster, scale it once, tear it down, and look for leftovers.
+
+It uses the SDK's usual credentials and region (AWS_PROFILE, AWS_REGION), and costs a few cents.
+"""
+
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import boto3
+import yaml
+
+from muster import Cluster, MusterError, NodeState, Note, Role
+
+INSTANCE_TYPE = "t3.medium"  # 4 GiB, the least that holds Ray's head and the monitor in comfort
+LIMITS = {"max_cost_usd": 0.25, "max_hours": 0.5}
+JOIN_DEADLINE_S = 600
+LEFTOVERS_DEADLINE_S = 120  # AWS's listings lag behind its deletions
+TASK = (
+    "import os, ray; ray.init('auto'); "
+    "print(ray.get(ray.remote(lambda: os.environ['MUSTER_NODE_ID']).remote(), timeout=120))"
+)
+
+
+def cluster_file(name, region):
+    # A price above any region's, so that the cost limit holds without the right to look prices up.
+    node = {"node_config": {"InstanceType": INSTANCE_TYPE}, "price_per_hour": 0.1, "disk_gb": 20}
+    return {
+        "cluster_name": name,
+        "provider": {"type": "aws", "region": region},
+        "max_workers": 1,
+        "limits": LIMITS,
+        "head_node_type": "head",
+        "available_node_types": {"head": node | {"resources": {"CPU": 0}}, "worker": node},
+    }
+
+
+def say(text):
+    print(text, flush=True)
+
+
+def report(event):
+    if isinstance(event, Note):
+        say(f"  {event.text}")
+
+
+def wait_for_worker(cluster):
+    deadline = time.monotonic() + JOIN_DEADLINE_S
+    for status in cluster.watch_status():
+        for node in status.nodes:
+            if node.role is Role.WORKER and node.state in (NodeState.READY, NodeState.IDLE):
+                return node.id
+        if status.failures:
+            failure = status.failures[0]
+            raise MusterError(failure.message, failure.hint, detail=failure.output)
+        if time.monotonic() > deadline:
+            raise MusterError(f"No worker joined in {JOIN_DEADLINE_S} s.", " ".join(status.warnings))
+    raise AssertionError("watch_status never ends")
+
+
+def exercise(path):
+    with Cluster.from_file(path, report=report) as cluster:
+        say("The head is ready. Asking its monitor for a worker.")
+        cluster.scale({"worker": 1})
+        worker = wait_for_worker(cluster)
+        output = cluster.exec(f'python -c "{TASK}"', check=True).stdout
+        if worker not in output:
+            raise MusterError(f"The task did not run on the worker {worker}.", detail=output)
+        say(f"A task ran on the worker {worker}.")
+
+
+def leftovers(session, name):
+    """Asks AWS directly, so that a fault in Muster's own listing cannot hide anything."""
+    ec2, iam = session.client("ec2"), session.client("iam")
+    tagged = {"Filters": [{"Name": "tag:muster:cluster", "Values": [name]}]}
+
+    def search(client, operation, expression, **arguments):
+        return list(client.get_paginator(operation).paginate(**arguments).search(expression))
+
+    instances = "Reservations[].Instances[?State.Name!='terminated'][].InstanceId"
+    return [
+        *search(ec2, "describe_instances", instances, **tagged),
+        *search(ec2, "describe_volumes", "Volumes[].VolumeId", **tagged),
+        *search(ec2, "describe_security_groups", "SecurityGroups[].GroupName", **tagged),
+        *(key["KeyName"] for key in ec2.describe_key_pairs(**tagged)["KeyPairs"]),
+        *search(iam, "list_roles", f"Roles[?contains(RoleName, '{name}')].Arn"),
+        *search(iam, "list_instance_profiles", f"InstanceProfiles[?contains(InstanceProfileName, '{name}')].Arn"),
+    ]
+
+
+def settled_leftovers(session, name):
+    deadline = time.monotonic() + LEFTOVERS_DEADLINE_S
+    while (left := leftovers(session, name)) and time.monotonic() < deadline:
+        time.sleep(2)
+    return left
+
+
+def attempt(path):
+    try:
+        exercise(path)
+    except MusterError as error:
+        say("\n".join(filter(None, [f"FAILED: {error.message}", error.detail, error.hint])))
+        return False
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return False
+    return True
+
+
+def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    session = boto3.Session(region_name=os.environ.get("AWS_REGION"))
+    if not session.region_name or not session.get_credentials():
+        sys.exit(
+            "This needs AWS credentials and a region, as in `AWS_PROFILE=dev AWS_REGION=us-west-2 make smoke-aws`."
+        )
+    name, region = f"smoke-{secrets.token_hex(4)}", session.region_name
+    path = Path(tempfile.mkdtemp(prefix="muster-"), f"{name}.yaml")
+    path.write_text(yaml.safe_dump(cluster_file(name, region)))
+    say(f"Launching {name} in {region}, limited to ${LIMITS['max_cost_usd']} and {LIMITS['max_hours']} hours.")
+    say(f"If this is cut short: muster down {path} --terminate")
+
+    passed = attempt(path)
+    if left := settled_leftovers(session, name):
+        sys.exit(f"FAILED: these are left: {', '.join(left)}\nRemove them with: muster down {path} --terminate")
+    shutil.rmtree(path.parent)
+    say("Nothing is left in the account." + (" PASSED." if passed else ""))
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()

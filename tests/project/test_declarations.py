@@ -1,0 +1,86 @@
+"""What pyproject.toml declares agrees with the code."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from muster.cluster.monitor_install import REQUIREMENTS
+from tests.project.pages import ROOT
+from tests.project.source import FOLDERS, SETTINGS, installed_files
+
+EXTRAS = SETTINGS["project"]["optional-dependencies"]
+DISTRIBUTIONS = {"botocore": "boto3", "google": "protobuf", "grpc": "grpcio", "yaml": "pyyaml"}
+
+
+def by_name(lines):
+    found = [Requirement(line) for line in lines if line.strip() and not line.startswith("#")]
+    return {canonicalize_name(one.name): one.specifier for one in found if one.name != "muster-launcher"}
+
+
+def pins(name):
+    lines = (ROOT / "constraints" / name).read_text().splitlines()
+    return {name: Version(str(pin).removeprefix("==")) for name, pin in by_name(lines).items()}
+
+
+def lower_bounds(specifiers):
+    return {name: Version(one.version) for name in specifiers for one in specifiers[name] if one.operator == ">="}
+
+
+DECLARED = by_name([*SETTINGS["project"]["dependencies"], *EXTRAS["monitor"], *EXTRAS["embedded"]])
+
+
+def test_every_package_is_listed():
+    packages = {name.rpartition("/")[0].replace("/", ".") for name in installed_files() if name.endswith(".py")}
+    assert sorted(packages) == sorted(SETTINGS["tool"]["setuptools"]["packages"])
+
+
+def test_the_head_installs_what_is_declared_and_tested():
+    on_head, tested = by_name(REQUIREMENTS), pins("python3.11.txt")
+    assert set(by_name(EXTRAS["monitor"])) <= set(on_head)
+    assert lower_bounds(on_head) == lower_bounds({name: DECLARED[name] for name in on_head})
+    assert all(set(DECLARED[name]) <= set(on_head[name]) and tested[name] in on_head[name] for name in on_head)
+
+
+def test_every_lower_bound_is_tested():
+    assert set(lower_bounds(DECLARED)) == set(DECLARED) - {"ray"}
+    assert pins("lowest.txt") == lower_bounds(DECLARED)
+
+
+def test_the_pins_fit_the_declarations():
+    tested = pins("python3.11.txt")
+    assert [name for name in DECLARED if tested[name] not in DECLARED[name]] == []
+
+
+@pytest.mark.slow
+def test_the_source_imports_what_is_declared_and_nothing_else():
+    imported = set()
+    for path in installed_files().values():
+        for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    foreign = imported - {*sys.stdlib_module_names, "muster", "_typeshed"}
+    assert {canonicalize_name(DISTRIBUTIONS.get(name, name)) for name in foreign} | {"ray"} == set(DECLARED)
+
+
+@pytest.mark.slow
+def test_the_layers_check_sees_through_the_links(tmp_path):
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / "providers/upward.py").write_text("def later():\n    from muster.cli import output\n")
+    (tmp_path / "updater/sideways.py").write_text("import muster.providers.base\n")
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env={**os.environ, "COLUMNS": "200"})
+    assert done.returncode == 1
+    assert "muster.providers.upward -> muster.cli.output" in done.stdout
+    assert "muster.updater.sideways -> muster.providers.base" in done.stdout
