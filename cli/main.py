@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import io
 import signal
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING
 import click
 
 from muster.cli import catalog, failures, output
-from muster.constants import SIGNAL_ECHO_S, VERSION
+from muster.constants import GC_AFTER_OBJECTS, SIGNAL_ECHO_S, VERSION
 from muster.errors import Interrupted, UsageError
 
 if TYPE_CHECKING:
@@ -122,6 +124,9 @@ def _catch_signals() -> None:
 
 
 def main() -> None:
+    # Imports make many objects and no garbage: collecting among them, and again at exit, is a fifth of a short command.
+    gc.set_threshold(GC_AFTER_OBJECTS)
+    atexit.register(gc.freeze)
     _catch_signals()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import gzip
+import json
 import threading
 import time
 from collections.abc import Collection, Mapping
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Any, Literal
 
 import botocore.session
 from botocore import exceptions, xform_name
 from botocore.config import Config
+from botocore.loaders import JSONFileLoader
 from botocore.parsers import ResponseParserError
 
 from muster import constants
@@ -44,6 +48,16 @@ def filters(wanted: Mapping[str, str | Collection[str]]) -> list[Json]:
         {"Name": name, "Values": [values] if isinstance(values, str) else sorted(values)}
         for name, values in wanted.items()
     ]
+
+
+class _QuickLoader(JSONFileLoader):  # type: ignore[misc]
+    """botocore builds EC2's 4 MB model out of OrderedDicts, which takes twice as long as with dicts."""
+
+    def load_file(self, file_path: str) -> Any:
+        plain, packed = Path(f"{file_path}.json"), Path(f"{file_path}.json.gz")
+        if plain.is_file():
+            return json.loads(plain.read_bytes())
+        return json.loads(gzip.decompress(packed.read_bytes())) if packed.is_file() else super().load_file(file_path)
 
 
 class Aws:
@@ -117,6 +131,7 @@ class Aws:
         if self._session is None:
             self._session = botocore.session.Session(profile=self._credentials.get("profile_name"))
             self._session.set_config_variable("region", self.region)
+            self._session.get_component("data_loader").file_loader = _QuickLoader()
         settings = {name: self._credentials[name] for name in _CLIENT_SETTINGS if name in self._credentials}
         # A client keeps the credentials that it was made with, even when there were none.
         if "aws_access_key_id" not in settings and self._session.get_credentials() is None:

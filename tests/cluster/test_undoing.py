@@ -1,0 +1,99 @@
+"""A teardown against a cloud that answers late, wrongly or not at all."""
+
+import signal
+import threading
+
+import pytest
+
+from muster.cluster import signals, sweep, undo
+from muster.cluster.down import end_cluster
+from muster.cluster.launching import Ledger
+from muster.cluster.sweep import Fate
+from muster.errors import CloudRefused, CloudUnavailable, Interrupted, MusterError
+from muster.model import Power
+from tests.cluster.scene import Scripted, node
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    for name in ("SWEEP_SETTLE_S", "SWEEP_POLL_S", "SWEEP_ASK_AGAIN_S"):
+        monkeypatch.setattr(sweep, name, 0.0)
+    monkeypatch.setattr(signals, "SIGNAL_CHECK_S", 0.01)
+
+
+def test_an_unanswered_call_is_repeated_for_an_instance_that_is_not_listed():
+    cloud = Scripted(node("head"), faults=[CloudUnavailable("no answer")] * 4)
+    cloud.unlisted = {"head"}
+    assert undo.roll_back(cloud.handle(), Ledger([], launched=[node("head")]))
+    assert cloud.powers() == {"head": Power.GONE}
+
+
+def test_a_resumed_node_is_stopped_though_it_was_first_listed_as_stopped():
+    parked = node("a", Power.STOPPED)
+    turns = [lambda cloud: cloud.set("late", Power.RUNNING), lambda cloud: cloud.set("a", Power.RUNNING)]
+    cloud = Scripted(parked, node("b"), turns=turns)
+    assert undo.roll_back(cloud.handle(), Ledger([parked, node("b")]))
+    assert cloud.powers() == {"a": Power.STOPPED, "b": Power.RUNNING, "late": Power.GONE}
+
+
+def test_a_worker_that_the_dying_head_resumes_is_stopped_again():
+    cloud = Scripted(node("head"), node("a"), turns=[lambda cloud: cloud.set("a", Power.RUNNING)])
+    result = end_cluster(cloud.handle(), [node("head"), node("a")], lambda instance: Fate.STOP)
+    assert cloud.calls == [("stop", "head", "a"), ("stop", "a")]
+    assert (result.left, result.removed) == ((), ())
+
+
+def test_a_refusal_is_put_down_to_its_instance_and_nothing_is_tidied():
+    cloud = Scripted(
+        node("head"), node("a"), faults=[CloudRefused("Could not terminate head: protected", "Lift it.")] * 2
+    )
+    result = end_cluster(cloud.handle(), [node("head"), node("a")], lambda instance: Fate.TERMINATE)
+    assert (result.left, result.refused) == (("instance head: protected. Lift it.",), True)
+    assert (result.terminated, result.removed) == (("a",), ())
+
+
+def test_a_reporter_that_fails_does_not_stop_a_rollback():
+    def closed(event):
+        raise BrokenPipeError
+
+    cloud = Scripted(node("head"))
+    assert undo.roll_back(cloud.handle(closed), Ledger([], launched=[node("head")]))
+    assert cloud.powers() == {"head": Power.GONE}
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])
+def test_a_question_that_gets_no_answer_counts_as_yes(fault):
+    def ask(question):
+        raise fault
+
+    cloud = Scripted(node("head"))
+    with pytest.raises(fault):
+        undo.after_interrupt(cloud.handle(), Ledger([], launched=[node("head")], owns_head=True), {}, ask)
+    assert cloud.powers() == {"head": Power.GONE}
+
+
+def test_a_failure_reports_a_head_that_is_not_listed_yet():
+    head = node("head", price_per_hour=0.5)
+    cloud, error = Scripted(head, node("a")), MusterError("It broke.")
+    cloud.unlisted = {"head"}
+    ledger = Ledger([], launched=[head, node("a")], touched=True, owns_head=True)
+    undo.after_failure(cloud.handle(), ledger, error, {}, keep_workers=False)
+    assert cloud.calls == [("terminate", "a")]
+    assert error.hint.startswith("Still running: the head head, at $0.50 an hour.")
+
+
+def test_a_signal_waits_until_it_is_safe_to_leave():
+    hurried, safe, never = threading.Event(), threading.Event(), threading.Event()
+
+    def work():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        assert hurried.wait(30)
+        safe.set()
+        never.wait(30)
+
+    with pytest.raises(SystemExit) as ended, signals.unwinding_on_sigterm():
+        signals.see_through(work, hurry=hurried.set, may_leave=safe.is_set)
+    never.set()
+    assert safe.is_set()
+    assert ended.value.code == Interrupted(signal.SIGTERM).exit_code
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
