@@ -42,8 +42,6 @@ def make_order(
     config: ClusterConfig, role: Role, node_type: str, offering: Offering, count: int, *, head_key: str, prices: Prices
 ) -> LaunchOrder:
     boot_key = generate_key_pair()
-    max_age_s = config.limits.max_hours * 3600 if config.limits.max_hours else None
-    on_ec2 = config.provider.type == "aws"
     return LaunchOrder(
         token=uuid.uuid4().hex,
         role=role,
@@ -54,9 +52,17 @@ def make_order(
         boot_key_public=boot_key.public,
         boot_key_private=boot_key.private,
         authorized_keys=(head_key,) if role is Role.WORKER else (),
-        boot_script=boot_script(Safeguards(on_ec2=True), config.auth.ssh_user, max_age_s) if on_ec2 else "",
+        boot_script=_boot_script(config, role, offering) if config.provider.type == "aws" else "",
         price_per_hour=offering_price(config, node_type, offering, prices),
     )
+
+
+def _boot_script(config: ClusterConfig, role: Role, offering: Offering) -> str:
+    """On a later boot, the watchdog must not power off a head whose disk would be lost."""
+    max_age_s = config.limits.max_hours * 3600 if config.limits.max_hours else None
+    keeps_disk = config.provider.cache_stopped_nodes and offering.market is Market.ON_DEMAND
+    may_end_later = role is Role.WORKER or keeps_disk
+    return boot_script(Safeguards(on_ec2=True), config.auth.ssh_user, max_age_s, may_end_later=may_end_later)
 
 
 def offering_of(instance: Instance) -> Offering:

@@ -74,7 +74,7 @@ def run(home: Path) -> None:
     basis, spec, secrets = _basis(files, desk), desk.spec(), desk.secrets()
     if spec is None or secrets is None:
         raise SystemExit("The monitor has no cluster file; run `muster up`.")
-    log, listener = FileLogbook(home), Listener(secrets.uplink)
+    log, listener = FileLogbook(home), Listener(secrets.uplink, wake)
     log.note("start", f"The monitor of {spec.config.name} has started")
     _serve(spec, log, listener)
     ports = Ports(
@@ -90,7 +90,9 @@ def run(home: Path) -> None:
     monitor = Monitor(ports, spec, secrets)
     while _basis(files, desk) == basis:
         monitor.step()
-        wake.wait(PASS_PERIOD_S)
+        rest_s = monitor.rest_s
+        time.sleep(rest_s)
+        wake.wait(PASS_PERIOD_S - rest_s)
         wake.clear()
     monitor.save()
     log.note("stop", "The monitor is making way for a new one")

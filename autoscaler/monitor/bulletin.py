@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from muster import constants as limit
-from muster.autoscaler.monitor.care import head_is_suspected
 from muster.autoscaler.monitor.guards import Ruling, cost_per_hour
 from muster.autoscaler.monitor.outlook import Outlook
 from muster.autoscaler.monitor.protocol import Bulletin
@@ -60,13 +59,22 @@ def compose(world: World, outlook: Outlook, ruling: Ruling, timings: Mapping[str
     return Bulletin(
         status,
         world.spec.attempt,
-        settled=head.state in _SERVING and _is_settled(world, serving),
+        settled=head.state in _SERVING and head.current and _is_settled(world, serving),
         blocker=world.memory.blocker or _head_blocker(world, head) or _capacity_blocker(world, outlook),
         head_stamp=world.head_stamp,
         cloud_error=world.cloud_error,
         head_has_left=world.snapshot is not None and head.state is NodeState.FAILED and bool(world.head_stamp),
         synced=world.sync_word if synced else "",
+        finished=_finished(world),
     )
+
+
+def _finished(world: World) -> dict[str, tuple[tuple[str, ...], ...]]:
+    found: dict[str, set[tuple[str, ...]]] = {}
+    for worker in world.workers.values():
+        if worker.report and worker.report.ever_started and not (worker.departure or worker.ending):
+            found.setdefault(worker.kind, set()).add(worker.report.finished)
+    return {kind: tuple(sorted(steps)) for kind, steps in found.items()}
 
 
 def _requested(world: World) -> Iterable[Demand]:
@@ -83,13 +91,18 @@ def _shortfall(world: World, counts: Mapping[str, int]) -> list[str]:
 
 def _is_settled(world: World, serving: list[NodeStatus]) -> bool:
     """Nodes that are being bought for new demand are not waited for."""
-    ready = {node.id for node in serving if node.current}
+    # What was known before this `up` may be out of date: its workers may have been ended a moment ago.
+    listed = (world.listed_at or 0.0) >= world.adopted_at or bool(world.cloud_error)
+    if not listed or (world.snapshot_at or 0.0) < world.adopted_at:
+        return False
+    heard = (node for node in serving if world.workers[node.id].silent_for(world.now) < limit.SILENT_S / 2)
+    ready = {node.id: node.type for node in heard if node.current}
+    handed = {instance.id for instance in world.spec.handed}
     for worker in world.workers.values():
-        known_to_run = worker.marks.joined_stamp or worker.id in world.members
-        if worker.outdated or (known_to_run and worker.id not in ready and not (worker.departure or worker.ending)):
+        awaited = worker.marks.joined_stamp or worker.id in world.members or worker.id in handed
+        if worker.outdated or (awaited and worker.id not in ready and not (worker.departure or worker.ending)):
             return False
-    listed = world.listed_at is not None or bool(world.cloud_error)
-    return listed and not _shortfall(world, Counter(node.type for node in serving if node.current))
+    return not _shortfall(world, Counter(ready.values()))
 
 
 def _capacity_blocker(world: World, outlook: Outlook) -> Failure | None:
@@ -162,7 +175,7 @@ def _worker(world: World, worker: Worker, kept_by: str) -> NodeStatus:
 def _live_fields(member: Member | None, report: NodeReport | None) -> dict[str, object]:
     return {
         "usage": _usage([member] if member else []),
-        "activity": member.activity if member else "",
+        "activity": member.activity if member and member.idle_s <= 0 else "",
         "disk_used_fraction": report.disk_used_fraction if report else None,
     }
 
@@ -207,8 +220,11 @@ def _faults(world: World, outlook: Outlook, head: NodeStatus, serving: list[Node
         faults.append(f"The head is not ready: {head.reason}")
     if world.cloud_error:
         faults.append(f"The monitor cannot list the nodes, so it buys none: {world.cloud_error}")
-    if head_is_suspected(world):
+    if world.head_is_suspected:
         faults.append("Most workers fell silent together. The fault may be the head's, so none is ended.")
+    if stuck := [worker for worker in world.workers.values() if worker.ending and worker.is_stuck]:
+        more = f" and {len(stuck) - 1} more" if stuck[1:] else ""
+        faults.append(f"The cloud refuses to end {stuck[0].id}{more}, so billing goes on: {stuck[0].end_refusal}")
     if _shortfall(world, Counter(node.type for node in serving)):
         faults.append("Fewer workers are ready than the file's minimum.")
     for kind in outlook.policy.kinds:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from muster import constants as limit
 from muster.autoscaler.monitor import roster
 from muster.autoscaler.monitor.outlook import Outlook
-from muster.autoscaler.monitor.pacing import Paced
+from muster.autoscaler.monitor.pacing import Bucket, Paced
 from muster.autoscaler.monitor.ports import Lane, Ports
 from muster.autoscaler.monitor.world import Purchase, World
 from muster.autoscaler.orders import is_outdated, make_order
@@ -20,6 +20,10 @@ from muster.model import Failure, Instance, Power, Role
 from muster.providers.base import Offering, Provider
 
 
+def _nodes(count: int, kind: str) -> str:
+    return f"{count} {'node' if count == 1 else 'nodes'} of type {kind}"
+
+
 class Buying:
     def __init__(self, world: World, ports: Ports, provider: Provider, save: Callable[[], None]) -> None:
         self._world = world
@@ -27,14 +31,18 @@ class Buying:
         self.provider = provider
         self._save = save
         self._calls: dict[str, Paced] = {}
+        self._call_rate = Bucket(ports.clock, *limit.LAUNCH_CALL_BUCKET)
+        self._node_rate = Bucket(ports.clock, *limit.LAUNCH_NODE_BUCKET)
         self._unstartable: dict[str, float] = {}  # stopped nodes that would not start, and until when to pass them over
 
     def buy(self, outlook: Outlook) -> None:
+        if self._awaits_prices():
+            return
         purchases = self._world.memory.purchases
         for launch in outlook.plan.launches:
             # One call a type at a time: its answer decides where the next one goes.
             under_way = any(purchase.node_type == launch.kind for purchase in purchases.values())
-            count = self._affordable_risk(launch)
+            count = self._within_rate(self._affordable_risk(launch))
             if count and not under_way and len(purchases) < limit.LAUNCHES_AT_ONCE:
                 self._order(launch, count, outlook.offerings[launch.kind])
 
@@ -46,8 +54,18 @@ class Buying:
                 continue
             if purchase.node_type not in self._world.spec.recipes:
                 self._close(token)  # if it did launch, a listing will show its nodes
-            elif call.is_due():
+            elif call.is_due() and self._call_rate.take():
                 self._call(token, purchase, call)
+
+    def _awaits_prices(self) -> bool:
+        """A choice between types that is made without them could be a dear one."""
+        world = self._world
+        unpriced = not (world.priced or world.prices) and len(world.spec.config.worker_types) > 1
+        return unpriced and world.now - world.adopted_at < limit.FIRST_PRICES_WAIT_S
+
+    def _within_rate(self, count: int) -> int:
+        room = self._node_rate.available()
+        return min(count, room) if room >= min(count, limit.SMALLEST_PACED_BATCH) else 0
 
     def _affordable_risk(self, launch: Launch) -> int:
         """After a failed setup, one node at a time until one joins."""
@@ -61,7 +79,8 @@ class Buying:
         world = self._world
         if stopped := self._resumable(launch.kind)[:count]:
             token, purchase = uuid.uuid4().hex, Purchase(launch.kind, world.now, resume=tuple(stopped))
-            text = f"Resuming {len(stopped)} stopped {launch.kind}: {launch.reason}"
+            count = len(stopped)
+            text = f"Resuming {_nodes(count, launch.kind)}: {launch.reason}"
         else:
             count = world.pools.batch(launch.kind, offering, count, world.now)
             key = world.secrets.head_key_public
@@ -69,7 +88,9 @@ class Buying:
                 world.spec.config, Role.WORKER, launch.kind, offering, count, head_key=key, prices=world.prices
             )
             token, purchase = order.token, Purchase(launch.kind, world.now, order=order)
-            text = f"Launching {count} {launch.kind} ({describe(offering)}): {launch.reason}"
+            pool = f" ({describe(offering)})" if world.spec.config.provider.type == "aws" else ""
+            text = f"Launching {_nodes(count, launch.kind)}{pool}: {launch.reason}"
+        self._node_rate.take(count)
         world.memory.purchases[token] = purchase
         world.news = True
         self._save()
@@ -99,13 +120,11 @@ class Buying:
 
         def delivered(instances: Sequence[Instance]) -> None:
             for instance in instances:
-                if not purchase.order:
-                    self._world.released.pop(instance.id, None)
-                roster.enrol_launched(self._world, instance)
+                roster.enrol_launched(self._world, instance, purchase.ordered_at)
             self._close(token)
             if instances:
                 ids = ", ".join(instance.id for instance in instances)
-                text = f"Got {len(instances)} {purchase.node_type}: {ids}"
+                text = f"Got {_nodes(len(instances), purchase.node_type)}: {ids}"
                 self._ports.log.note("launched", text, type=purchase.node_type, count=len(instances))
 
         call.start(work, delivered, lambda error: self._refused(token, purchase, error))
@@ -114,10 +133,16 @@ class Buying:
         world = self._world
         if isinstance(error, CloudUnavailable):
             return
+        if len(purchase.resume) > 1:  # some of them may have started; asking for each alone tells which
+            for instance in purchase.resume:
+                world.memory.purchases[f"{token}/{instance.id}"] = dataclasses.replace(purchase, resume=(instance,))
+            self._close(token)
+            return
         self._close(token)
+        self._node_rate.give_back(purchase.order.count if purchase.order else 1)
         if purchase.order is None:
             self._unstartable |= {instance.id: world.now + limit.BAD_REQUEST_REST_S for instance in purchase.resume}
-            message = f"stopped {purchase.node_type} would not start: {error.message}"
+            message = f"stopped {purchase.resume[0].id} would not start: {error.message}"
         else:
             code = error.code if isinstance(error, CloudRefused) else "InternalError"
             other = LaunchRefused(error.message, error.hint, remedy=Remedy.NONE, cloud_code=code)

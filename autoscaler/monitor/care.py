@@ -8,18 +8,25 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from muster import constants as limit
-from muster.autoscaler.engines.base import Engine
-from muster.autoscaler.monitor import roster
-from muster.autoscaler.monitor.lifecycle import Act, Situation, Verdict, has_joined, judge, why_not_joined
-from muster.autoscaler.monitor.pacing import backoff_s
+from muster.autoscaler.monitor.departures import Departures, note_on
+from muster.autoscaler.monitor.lifecycle import (
+    Act,
+    Situation,
+    Verdict,
+    has_joined,
+    is_reprieved,
+    judge,
+    most_are_silent,
+    why_not_joined,
+)
+from muster.autoscaler.monitor.pacing import Bucket, backoff_s
 from muster.autoscaler.monitor.ports import Lane, Ports
-from muster.autoscaler.monitor.worker import Departure, Ending, Examination, Worker
+from muster.autoscaler.monitor.worker import Departure, Examination, Worker
 from muster.autoscaler.monitor.world import Streak, World
 from muster.autoscaler.node_plans import worker_plan
-from muster.autoscaler.orders import is_parked_when_ended
 from muster.autoscaler.progress import step_failure
-from muster.errors import LaunchRefused, MusterError, Obstacle, Remedy, Unreachable
-from muster.model import Failure, Instance, NodeState
+from muster.errors import MusterError, Obstacle, Unreachable
+from muster.model import Failure, Instance
 from muster.providers.base import Provider
 from muster.updater.plan import NodeReport, Phase, Progress
 
@@ -31,75 +38,53 @@ _BOOT_RETRY_S = 0.2
 
 
 class Care:
-    def __init__(self, world: World, ports: Ports, provider: Provider, engine: Engine) -> None:
+    def __init__(self, world: World, ports: Ports, provider: Provider, departures: Departures) -> None:
         self._world = world
         self._ports = ports
         self.provider = provider
-        self.engine = engine
+        self._departures = departures
+        self._swap_rate = Bucket(ports.clock, *limit.KEY_SWAP_BUCKET)
         self._errands = 0  # jobs that can wait, so only a few run at once
 
     def tend(self) -> None:
         world = self._world
-        suspected = head_is_suspected(world)
+        if most_are_silent(world.workers.values(), world.now):
+            if world.suspected_at is None or world.now - world.suspected_at >= limit.SILENT_S:
+                self._ports.log.note("silence", "Most workers are silent; the head may be at fault, so none is ended")
+            world.suspected_at = world.now
+        head_started, cloud_known = bool(world.head_stamp), world.cloud_known
         for worker in list(world.workers.values()):
-            self._heed_notice(worker)
+            self._departures.heed_notice(worker)
             at = Situation(
                 world.now,
                 world.members.get(worker.id),
                 world.snapshot_at,
                 world.engine_since,
                 behind=world.is_behind(worker),
-                head_started=bool(world.head_stamp),
-                head_suspected=suspected,
-                cloud_known=world.cloud_known,
+                head_started=head_started,
+                suspected_at=world.suspected_at,
+                cloud_known=cloud_known,
             )
             self._track_membership(worker, at)
+            if is_reprieved(worker, at) and not world.memory.closing:
+                self._departures.reprieve(worker)
             verdict = judge(worker, at)
-            self._show(worker, verdict.state, verdict.reason)
+            world.show(worker, verdict.state, verdict.reason)
             if verdict.act is Act.END:
                 self._end(worker, verdict)
+            elif verdict.act is Act.DRAIN:
+                self._departures.drain(worker)
             elif verdict.act and not worker.busy and world.now >= worker.retry_at:
                 self._act(worker, verdict)
-
-    def retire(self, worker: Worker, reason: str) -> None:
-        """Remove a worker that the planner has no use for, if the engine agrees that it holds nothing."""
-        member = self._world.members.get(worker.id)
-        if worker.ending or worker.departure:
-            return
-        if member is None:
-            if not worker.marks.joined_stamp:
-                self.end(worker, reason, may_park=worker.resumed)
-            return
-        if worker.busy:
-            return
-
-        def answered(objection: str | None) -> None:
-            if objection is None:
-                worker.departure, worker.drained = Departure.IDLE, True
-                self._note("drain", worker, f"is drained: {reason}")
-                return
-            if objection != worker.objection:
-                self._note("keep", worker, f"stays, as the engine will not let it go: {objection}")
-            worker.objection, worker.keep_until = objection, self._world.now + limit.DRAIN_REFUSED_REST_S
-
-        if self._world.now >= worker.retry_at:
-            self._job(worker, lambda: self.engine.drain_idle(member), answered, lane=Lane.ENGINE)
-
-    def end(self, worker: Worker, reason: str, *, may_park: bool) -> None:
-        if worker.ending:
-            return
-        parks = may_park and is_parked_when_ended(self._world.spec.config, worker.instance)
-        worker.ending = Ending.STOP if parks else Ending.TERMINATE
-        self._show(worker, NodeState.FAILED if worker.state is NodeState.FAILED else NodeState.DRAINING, reason)
-        self._note("end", worker, f"will be {'stopped' if parks else 'terminated'}: {reason}")
 
     def _end(self, worker: Worker, verdict: Verdict) -> None:
         if verdict.fault:
             self._fail(worker, self._fault(worker, verdict))
-        self.end(worker, verdict.reason, may_park=worker.departure is Departure.IDLE)
+        self._departures.end(worker, verdict.reason, may_park=worker.departure is Departure.IDLE)
 
     def _act(self, worker: Worker, verdict: Verdict) -> None:
-        if verdict.act in (Act.SECURE, Act.KEEP_LOG) and self._errands >= limit.KEY_SWAPS_AT_ONCE:
+        can_wait = verdict.act in (Act.SECURE, Act.KEEP_LOG)
+        if can_wait and (self._errands >= limit.KEY_SWAPS_AT_ONCE or self._world.now < worker.errand_at):
             return
         if verdict.act is Act.REPAIR:
             self._update(worker, repair=self._fault(worker, verdict))
@@ -109,7 +94,6 @@ class Care:
             Act.REVIVE: self._revive,
             Act.EXAMINE: self._examine,
             Act.AUTOPSY: self._autopsy,
-            Act.DRAIN: self._drain,
             Act.SECURE: self._secure,
             Act.KEEP_LOG: self._keep_log,
         }
@@ -136,7 +120,7 @@ class Care:
             worker.hear(report, world.now)
             world.news = True
             if repair:
-                marks.repaired_at = world.now
+                marks.repaired_at, world.unsaved = world.now, True
                 self._fail(worker, repair)
 
         self._job(
@@ -184,18 +168,8 @@ class Care:
 
         self._job(worker, examine, examined)
 
-    def _drain(self, worker: Worker) -> None:
-        member, why = self._world.members[worker.id], worker.reason
-        deadline = worker.report.spot_notice_at if worker.report else None
-
-        def drained(result: None) -> None:
-            worker.drained = True
-            self._note("drain", worker, f"takes no new work: {why}")
-
-        self._job(worker, lambda: self.engine.drain_by(member, deadline, why), drained, lane=Lane.ENGINE)
-
     def _secure(self, worker: Worker) -> None:
-        if not self._world.cloud_known:
+        if not self._world.cloud_known or not self._swap_rate.take():
             return
         spec, target = self._world.spec, _dialled(worker)
 
@@ -215,16 +189,8 @@ class Care:
 
         self._job(worker, lambda: self._ports.nodes.keep_log(spec, target), kept, errand=True)
 
-    def _job(
-        self,
-        worker: Worker,
-        work: Callable[[], T],
-        done: Callable[[T], None],
-        *,
-        lane: Lane = Lane.NODES,
-        errand: bool = False,
-    ) -> None:
-        """Only what goes wrong on the way to a node, in work that it needs, is held against it."""
+    def _job(self, worker: Worker, work: Callable[[], T], done: Callable[[T], None], *, errand: bool = False) -> None:
+        """Only what goes wrong in work that a node needs is held against it."""
 
         def settle() -> None:
             worker.busy = worker.connected = False
@@ -238,8 +204,9 @@ class Care:
 
         def fail(error: MusterError) -> None:
             settle()
-            if errand or lane is Lane.ENGINE:
-                worker.retry_at = self._world.now + limit.ERRAND_RETRY_S
+            if errand:
+                pause_s = min(limit.LONGEST_ERRAND_PAUSE_S, limit.ERRAND_RETRY_S * 2 ** min(worker.errand_errors, 10))
+                worker.errand_at, worker.errand_errors = self._world.now + pause_s, worker.errand_errors + 1
                 return
             unreachable = isinstance(error, Unreachable)
             worker.error, worker.errors = error, 0 if unreachable else worker.errors + 1
@@ -248,17 +215,7 @@ class Care:
 
         worker.busy = True
         self._errands += errand
-        self._ports.jobs.start(lane, work, succeed, fail)
-
-    def _heed_notice(self, worker: Worker) -> None:
-        report = worker.report
-        if report is None or report.spot_notice_at is None or worker.departure is Departure.NOTICE or worker.ending:
-            return
-        worker.departure, worker.drained, worker.retry_at = Departure.NOTICE, False, 0.0
-        message = f"EC2 will reclaim it in {max(0.0, report.spot_notice_at - report.time):.0f} s"
-        self._fail(worker, Failure(self._world.now, "reclaimed", message, worker.kind, worker.id))
-        refusal = LaunchRefused(message, remedy=Remedy.OTHER_POOL, cloud_code="spot notice")
-        roster.rest_pool(self._world, worker, refusal, only_if_choice=True)
+        self._ports.jobs.start(Lane.NODES, work, succeed, fail)
 
     def _track_membership(self, worker: Worker, at: Situation) -> None:
         world = self._world
@@ -294,24 +251,13 @@ class Care:
         if failure.code in _SETUP_FAULTS:
             streak = memory.streaks.setdefault(worker.kind, Streak())
             streak.count, streak.latest = streak.count + 1, failure
-            memory.blocker = memory.blocker or failure
-
-    def _show(self, worker: Worker, state: NodeState, reason: str) -> None:
-        if (state, reason) != (worker.state, worker.reason):
-            self._world.news = True
-        if state is not worker.state:
-            worker.since = self._world.now
-        worker.state, worker.reason = state, reason
+            memory.blocker, self._world.unsaved = memory.blocker or failure, True
+            if streak.count == limit.SETUP_FAILURES_IN_A_ROW:
+                text = f"No more of type {worker.kind} are bought: {streak.count} in a row have failed to set up"
+                self._ports.log.note("blocked", text, type=worker.kind)
 
     def _note(self, event: str, worker: Worker, text: str, **fields: str | float) -> None:
-        self._ports.log.note(event, f"{worker.id} ({worker.kind}) {text}", node=worker.id, type=worker.kind, **fields)
-
-
-def head_is_suspected(world: World) -> bool:
-    """Reports come seconds apart, so nodes that fell silent together have not all been silent equally long."""
-    known = [w for w in world.workers.values() if w.heard_at is not None and not w.ending]
-    silent = sum(worker.silent_for(world.now) >= limit.SILENT_S / 2 for worker in known)
-    return silent >= 2 and 2 * silent > len(known)
+        note_on(self._ports.log, event, worker, text, **fields)
 
 
 def _retry_s(error: MusterError, *, booting: bool) -> float:

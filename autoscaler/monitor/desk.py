@@ -43,6 +43,8 @@ class Desk:
         """A resumed cluster starts afresh, but for what its stopped workers already have."""
         saved = self._read(Memory, protocol.STATE_FILE)
         if saved and saved.started_at == started_at:
+            saved.spent_until = max(saved.spent_until, started_at)
+            saved.active_at = max(saved.active_at, started_at)
             return saved
         fresh = Memory(started_at, spent_until=started_at, active_at=started_at)
         for instance_id, marks in saved.marks.items() if saved else ():

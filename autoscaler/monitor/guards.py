@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from muster.autoscaler.monitor.world import World
 from muster.autoscaler.orders import instance_price
-from muster.constants import BUDGET_FREEZE_FRACTION, LIMIT_WARNING_FRACTION, QUIET_CPU_FRACTION
+from muster.constants import BUDGET_FREEZE_FRACTION, BUSY_CORES, LIMIT_WARNING_FRACTION, QUIET_CPU_FRACTION
 from muster.providers.base import total_price
 from muster.schemas.config import Limits
 from muster.updater.plan import Progress
@@ -17,7 +17,7 @@ from muster.updater.plan import Progress
 class Ruling:
     warnings: Mapping[str, str] = field(default_factory=dict)  # by the limit's name
     frozen: str = ""  # why nothing more is bought
-    end: str = ""  # why the cluster ends now
+    reached: Mapping[str, str] = field(default_factory=dict)  # why the cluster ends, by the limit's name
 
 
 def rule(limits: Limits, *, age_s: float, spent_usd: float, idle_s: float) -> Ruling:
@@ -26,27 +26,38 @@ def rule(limits: Limits, *, age_s: float, spent_usd: float, idle_s: float) -> Ru
         most_s = limits.max_hours * 3600
         gauges.append(("max_hours", limits.max_hours, age_s / most_s, f"in {_span(most_s - age_s)}"))
     if limits.max_cost_usd:
-        left = f"after another ${limits.max_cost_usd - spent_usd:.2f}"
+        left = f"after another ${max(0.0, limits.max_cost_usd - spent_usd):.2f}"
         gauges.append(("max_cost_usd", limits.max_cost_usd, spent_usd / limits.max_cost_usd, left))
     if limits.idle_minutes:
         most_s = limits.idle_minutes * 60
         left = f"in {_span(most_s - idle_s)} unless it is used"
         gauges.append(("idle_minutes", limits.idle_minutes, idle_s / most_s, left))
 
-    warnings, frozen = {}, ""
+    warnings, frozen, reached = {}, "", {}
     for name, value, used, left in gauges:
         if used >= 1:
-            return Ruling(end=f"it has reached limits.{name} ({value:g})")
+            reached[name] = f"it has reached limits.{name} ({value:g})"
         if used >= LIMIT_WARNING_FRACTION:
             warnings[name] = f"The cluster will end {left}: limits.{name} is {value:g}."
         if name == "max_cost_usd" and used >= BUDGET_FREEZE_FRACTION:
             frozen = f"The cluster has cost about ${spent_usd:.2f}; raise limits.max_cost_usd and run `muster up`."
-    return Ruling(warnings, frozen)
+    return Ruling(warnings, frozen, reached)
 
 
 def cost_per_hour(world: World) -> float | None:
+    return total_price(_prices(world))
+
+
+def spending_rate(world: World) -> float | None:
+    """Under a budget, a price that cannot be found must not stop the meter. Otherwise it waits, and catches up."""
+    if world.spec.config.limits.max_cost_usd and world.priced:
+        return sum(filter(None, _prices(world)))
+    return cost_per_hour(world)
+
+
+def _prices(world: World) -> list[float | None]:
     instances = [world.head or world.spec.head, *(worker.instance for worker in world.workers.values())]
-    return total_price(instance_price(world.spec.config, instance, world.prices) for instance in instances)
+    return [instance_price(world.spec.config, instance, world.prices) for instance in instances]
 
 
 def is_in_use(world: World, running_jobs: int | None) -> bool:
@@ -54,12 +65,12 @@ def is_in_use(world: World, running_jobs: int | None) -> bool:
     reports = [report for report in (world.head_report, *(w.report for w in world.workers.values())) if report]
     if any(report.logins or report.progress is Progress.RUNNING for report in reports):
         return True
-    if world.snapshot is None:
-        return any(report.cpu_fraction > QUIET_CPU_FRACTION for report in reports)
+    if world.snapshot is None or world.spec.config.engine == "none":
+        return any(r.cpu_fraction > QUIET_CPU_FRACTION or r.cpu_fraction * r.cpu_count >= BUSY_CORES for r in reports)
     needs = world.snapshot.needs
     working = any(member.available != member.total for member in world.snapshot.members if member.idle_s == 0)
     return working or bool(needs.demands or needs.gangs) or running_jobs != 0
 
 
 def _span(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+    return f"{max(0.0, seconds):.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -42,7 +43,7 @@ class Situation:
     engine_since: float  # when it became readable
     behind: bool  # it has not been given all that it should have
     head_started: bool
-    head_suspected: bool  # most workers are silent
+    suspected_at: float | None  # when most workers were last silent
     cloud_known: bool
 
 
@@ -56,11 +57,24 @@ class Verdict:
 
 def judge(worker: Worker, at: Situation) -> Verdict:
     if worker.ending:
+        if worker.is_stuck:
+            return Verdict(NodeState.FAILED, f"still running, as the cloud refuses to end it: {worker.end_refusal}")
         return Verdict(worker.state, worker.reason)
-    verdict = _departure(worker, at) or _silence(worker, at) or _failure(worker, at) or _progress(worker, at)
-    if verdict.act or worker.departure:
-        return verdict
-    return Verdict(verdict.state, verdict.reason, _chore(worker, at))
+    leaving = _departure(worker, at)
+    if leaving and leaving.act:
+        return leaving
+    verdict = _silence(worker, at) or leaving or _failure(worker, at) or _progress(worker, at)
+    act = None if verdict.act else _poll(worker, at) if leaving else _chore(worker, at)
+    return Verdict(verdict.state, verdict.reason, act) if act else verdict
+
+
+def is_reprieved(worker: Worker, at: Situation) -> bool:
+    """While the cloud was not answering, a node that was given up without a drain may have come to hold work."""
+    if not worker.ending or worker.drained_at is not None or worker.departure is Departure.IDLE:
+        return False
+    if worker.surplus and worker.is_joining:
+        return True
+    return at.member is not None and not at.member.draining and worker.silent_for(at.now) < limit.SILENT_S
 
 
 def has_joined(worker: Worker, at: Situation) -> bool:
@@ -90,6 +104,13 @@ def why_not_joined(examination: Examination | None) -> str:
     return "it can reach the head, but its start commands did not make it join Ray"
 
 
+def most_are_silent(workers: Iterable[Worker], now: float) -> bool:
+    """Reports come seconds apart, so nodes that fell silent together have not all been silent equally long."""
+    silences = [w.silent_for(now) for w in workers if w.heard_at is not None and not w.ending]
+    silent = sum(silence >= limit.SILENT_S / 2 for silence in silences)
+    return silent >= 2 and 2 * silent > len(silences)
+
+
 def _may_hold_work(worker: Worker, at: Situation) -> bool:
     if at.snapshot_at is not None:
         return at.member is not None
@@ -97,6 +118,8 @@ def _may_hold_work(worker: Worker, at: Situation) -> bool:
 
 
 def _serving(at: Situation, reason: str = "") -> Verdict:
+    if at.member and at.member.draining:
+        return Verdict(NodeState.DRAINING, "the engine is draining it")
     return Verdict(NodeState.IDLE if at.member and at.member.idle_s > 0 else NodeState.READY, reason)
 
 
@@ -104,19 +127,29 @@ def _departure(worker: Worker, at: Situation) -> Verdict | None:
     if worker.departure is None:
         return None
     why = _DEPARTURES[worker.departure]
-    emptied = worker.drained and at.member is not None and at.member.idle_s > 0 and at.now - worker.since > 5
-    if emptied or not _may_hold_work(worker, at):
+    if _is_emptied(worker, at):
         return Verdict(NodeState.DRAINING, why, Act.END)
-    if at.member and not worker.drained:
+    if at.member and worker.drained_at is None and worker.departure is not Departure.IDLE:
         return Verdict(NodeState.DRAINING, why, Act.DRAIN)
     return Verdict(NodeState.DRAINING, f"{why}; waiting for its work to finish")
+
+
+def _is_emptied(worker: Worker, at: Situation) -> bool:
+    if worker.departure is Departure.IDLE:  # the engine has vouched for it; the wait only lets it sign off
+        return at.member is None or at.now - (worker.drained_at or worker.found_at) > limit.ENGINE_GRACE_S
+    if at.member is None:
+        about_to_join = worker.is_joining and not worker.marks.joined_stamp
+        return not _may_hold_work(worker, at) and not (about_to_join and at.now - worker.since < limit.JOIN_DEADLINE_S)
+    settled = worker.drained_at is not None and (at.snapshot_at or 0.0) > worker.drained_at + limit.DRAIN_SETTLE_S
+    return settled and at.member.idle_s > 0
 
 
 def _silence(worker: Worker, at: Situation) -> Verdict | None:
     silent_s = worker.silent_for(at.now)
     if silent_s < limit.SILENT_S:
         return None
-    if at.head_suspected:
+    # When the head's trouble ends, workers are heard again one by one: the last must not be taken for dead.
+    if at.suspected_at is not None and at.now - at.suspected_at < limit.SILENT_S:
         return Verdict(NodeState.FAILED, "silent, like most workers; kept, since the fault may be the head's")
     if worker.error is None or not at.cloud_known:
         return Verdict(NodeState.FAILED, "silent; trying to restart it")
@@ -161,7 +194,10 @@ def _first_contact(worker: Worker, at: Situation) -> Verdict:
         return _serving(at)
     if worker.connected:
         return Verdict(NodeState.SETTING_UP, "copying files")
-    if worker.instance.power is Power.PENDING and at.now - worker.found_at < limit.BOOT_DEADLINE_S:
+    if worker.report is None and worker.marks.plan_id:
+        return Verdict(NodeState.STARTING, "waiting for its next report")
+    launching = worker.state is NodeState.LAUNCHING and worker.instance.power is Power.PENDING
+    if launching and at.now - worker.found_at < limit.BOOT_DEADLINE_S:
         return Verdict(NodeState.LAUNCHING)
     waited_s = at.now - (worker.heard_at or worker.found_at)
     cause = f"{worker.error.message} {worker.error.hint}".strip() if worker.error else "waiting for SSH"
@@ -207,18 +243,18 @@ def _was_repaired(worker: Worker, now: float) -> bool:
     return worker.marks.repaired_at is not None and now - worker.marks.repaired_at < limit.REPAIR_MEMORY_S
 
 
+def _poll(worker: Worker, at: Situation) -> Act | None:
+    on_its_way = worker.report is None or worker.report.progress is Progress.RUNNING
+    poll_after_s = limit.REPORT_PERIOD_S if on_its_way and not worker.pushes else limit.POLL_AFTER_S
+    return Act.REVIVE if worker.silent_for(at.now) >= poll_after_s else None
+
+
 def _chore(worker: Worker, at: Situation) -> Act | None:
     report = worker.report
     if at.behind and not update_has_failed(worker):
         return Act.UPDATE
-    if worker.heard_at is None:
-        return None
-    on_its_way = report is None or report.progress is Progress.RUNNING
-    poll_after_s = limit.REPORT_PERIOD_S if on_its_way and not worker.pushes else limit.POLL_AFTER_S
-    if worker.silent_for(at.now) >= poll_after_s:
-        return Act.REVIVE
-    if report is None:
-        return None
+    if (poll := _poll(worker, at)) or report is None:
+        return poll
     if worker.instance.boot_key and not worker.marks.host_key:
         return Act.SECURE
     if report.progress is Progress.DONE and worker.marks.logged != report.start_stamp:

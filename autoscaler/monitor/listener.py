@@ -11,8 +11,11 @@ import socket
 import threading
 
 from muster import records
+from muster.autoscaler.monitor.worker import gist
 from muster.constants import REPORT_BYTES, REPORT_PERIOD_S
 from muster.updater.plan import NodeReport
+
+_REMEMBERED_NODES = 20_000
 
 
 def open_report(line: bytes, secret: str) -> NodeReport | None:
@@ -22,19 +25,22 @@ def open_report(line: bytes, secret: str) -> NodeReport | None:
         return None
     try:
         return records.loads(NodeReport, body)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, AttributeError):
         return None
 
 
 class Listener:
-    def __init__(self, secret: str) -> None:
+    def __init__(self, secret: str, wake: threading.Event) -> None:
         self._secret = secret
+        self._wake = wake
+        self._gists: dict[str, object] = {}
         self._reports: queue.SimpleQueue[NodeReport] = queue.SimpleQueue()
 
-    def serve(self, host: str, port: int) -> None:
-        """Raises OSError if the port is taken."""
+    def serve(self, host: str, port: int) -> int:
+        """Returns the port. Raises OSError if it is taken."""
         server = socket.create_server((host, port), backlog=1024)
         threading.Thread(target=lambda: asyncio.run(self._serve(server)), name="listener", daemon=True).start()
+        return int(server.getsockname()[1])
 
     def take(self) -> list[NodeReport]:
         return [self._reports.get() for _ in range(self._reports.qsize())]
@@ -46,3 +52,12 @@ class Listener:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
             if report := open_report(await asyncio.wait_for(reader.readline(), REPORT_PERIOD_S), self._secret):
                 self._reports.put(report)
+                self._wake_for(report)
+
+    def _wake_for(self, report: NodeReport) -> None:
+        """A mere heartbeat can wait for the loop's next turn."""
+        if self._gists.get(report.node_id) != gist(report):
+            if len(self._gists) > _REMEMBERED_NODES:
+                self._gists.clear()
+            self._gists[report.node_id] = gist(report)
+            self._wake.set()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import time
-
 from muster import constants as limit
 from muster.autoscaler.monitor import guards, roster
 from muster.autoscaler.monitor.bulletin import compose
 from muster.autoscaler.monitor.buying import Buying
 from muster.autoscaler.monitor.care import Care
+from muster.autoscaler.monitor.departures import Departures
 from muster.autoscaler.monitor.desk import Desk
 from muster.autoscaler.monitor.outlook import Outlook, look_ahead
 from muster.autoscaler.monitor.ports import Ports
@@ -16,10 +15,17 @@ from muster.autoscaler.monitor.protocol import Secrets, Spec
 from muster.autoscaler.monitor.publishing import Publishing
 from muster.autoscaler.monitor.releasing import Releasing
 from muster.autoscaler.monitor.senses import Senses
+from muster.autoscaler.monitor.worker import Departure, Worker
 from muster.autoscaler.monitor.world import World
 from muster.autoscaler.node_plans import plan_id
 from muster.autoscaler.snapshot import Needs
 from muster.updater.plan import Progress
+
+
+def _is_about_to_change(worker: Worker) -> bool:
+    """It is joining the engine, or leaving it."""
+    joining = worker.report is not None and worker.report.start_stamp not in ("", worker.marks.joined_stamp)
+    return not worker.ending and (joining or worker.departure is Departure.IDLE)
 
 
 class Monitor:
@@ -29,35 +35,48 @@ class Monitor:
         self.world = world = World(spec, secrets, self._desk.memory(spec.started_at), ports.clock())
         provider, engine = ports.open_provider(spec), ports.open_engine(spec, secrets)
         self._senses = Senses(world, ports, provider, engine)
-        self._care = Care(world, ports, provider, engine)
+        self._departures = Departures(world, ports, engine)
+        self._care = Care(world, ports, provider, self._departures)
         self._buying = Buying(world, ports, provider, self.save)
         self._releasing = Releasing(world, ports, provider)
         self._publishing = Publishing(world, ports, engine)
         self._passed_at = self._posted_at = self._saved_at = float("-inf")
         self._pass_s = self._plan_s = 0.0
-        self._warned: set[str] = set()
+        self._reported = False
+        self._warned: dict[str, float] = {}  # since when, by the limit's name
+        self._began_at = world.now
         for instance in list(world.memory.unlisted.values()):
             roster.enrol(world, instance)
         self._adopt(spec)
 
     @property
     def period_s(self) -> float:
-        return min(limit.LONGEST_PASS_PERIOD_S, max(limit.PASS_PERIOD_S, self._pass_s / limit.IDLE_CPU_SHARE))
+        """Between readings of the engine, each of which leads to a pass."""
+        world = self.world
+        unsure = (world.snapshot_at or 0.0) < max(world.adopted_at, world.head_done_at)
+        if unsure or any(map(_is_about_to_change, world.workers.values())):
+            return 0.0 if self._reported else limit.PASS_PERIOD_S
+        shortest_s = limit.PASS_PERIOD_S if world.spec.config.engine == "ray" else limit.PLAIN_READ_PERIOD_S
+        return min(limit.LONGEST_PASS_PERIOD_S, max(shortest_s, self._pass_s / limit.IDLE_CPU_SHARE))
+
+    @property
+    def rest_s(self) -> float:
+        """After a step. Hundreds of booting nodes would otherwise keep the loop from ever sleeping."""
+        return min(limit.PASS_PERIOD_S, 2 * self._pass_s)
 
     def step(self) -> None:
         """Call whenever a job ends or a report arrives, and at least once a period."""
         world = self.world
         world.now = self._ports.clock()
         results = self._ports.jobs.finish()
-        reported = self._senses.hear(self._ports.reports())
+        self._reported = self._senses.hear(self._ports.reports())
         self._read_desk()
-        if results or reported or world.news or world.now - self._passed_at >= limit.LONGEST_PASS_PERIOD_S:
-            began = time.thread_time()
+        if results or self._reported or world.news or world.now - self._passed_at >= limit.LONGEST_PASS_PERIOD_S:
+            began = self._ports.cpu_clock()
             self._pass()
-            self._pass_s += (time.thread_time() - began - self._pass_s) / 4
+            self._pass_s += (self._ports.cpu_clock() - began - self._pass_s) / 4
             self._passed_at = world.now
-        awaited = any(w.report and w.report.start_stamp != w.marks.joined_stamp for w in world.workers.values())
-        self._senses.look(limit.PASS_PERIOD_S if awaited else self.period_s)
+        self._senses.look(self.period_s)
 
     def _read_desk(self) -> None:
         """The spec comes first: `up` gives the head its plan before it writes the spec."""
@@ -77,7 +96,7 @@ class Monitor:
         if (spec.config, spec.blueprint, spec.hosts) != (world.spec.config, world.spec.blueprint, world.spec.hosts):
             provider = self._ports.open_provider(spec)
             self._senses.provider = self._care.provider = self._buying.provider = self._releasing.provider = provider
-        world.spec, world.news = spec, True
+        world.spec, world.adopted_at, world.news = spec, world.now, True
         world.prices = {**spec.prices, **world.prices}
         world.plan_ids = {kind: plan_id(spec, kind, recipe) for kind, recipe in spec.recipes.items()}
         for worker in world.workers.values():
@@ -88,7 +107,7 @@ class Monitor:
         memory.streaks.clear()
         world.pools.clear()
         for instance in spec.handed:
-            roster.enrol_launched(world, instance)
+            roster.enrol_handed(world, instance)
         for worker in world.workers.values():
             worker.errors, worker.retry_at, worker.failure = 0, 0.0, None
             if worker.report and worker.report.progress is Progress.FAILED:
@@ -100,44 +119,44 @@ class Monitor:
         world = self.world
         ruling = self._guard()
         self._care.tend()
-        began = time.thread_time()
+        began = self._ports.cpu_clock()
         needs = world.snapshot.needs if world.snapshot else Needs()
         outlook = look_ahead(world, needs, self._senses.buy_for, frozen=ruling.frozen)
-        self._plan_s = time.thread_time() - began
+        self._plan_s = self._ports.cpu_clock() - began
         self._act(outlook)
 
         post_period_s = min(limit.LONGEST_BULLETIN_PERIOD_S, max(1.0, len(world.workers) / 25))
-        if world.news or world.now - self._posted_at >= post_period_s:
+        if world.now - self._posted_at >= (len(world.workers) // 200 / 4 if world.news else post_period_s):
             bulletin = compose(world, outlook, ruling, self._timings())
             self._desk.post(bulletin)
             self._publishing.publish(bulletin.status)
             self._posted_at, world.news = world.now, False
-        if world.now - self._saved_at >= limit.SAVE_PERIOD_S:
+        if world.unsaved or world.now - self._saved_at >= limit.SAVE_PERIOD_S:
             self.save()
 
     def _act(self, outlook: Outlook) -> None:
         world = self.world
         if world.memory.closing:
             for worker in world.workers.values():
-                self._care.end(
+                self._departures.end(
                     worker, "the cluster is ending", may_park=bool(worker.marks.joined_stamp) or worker.resumed
                 )
             self._releasing.close_head()
         elif world.head_is_broken:
             for worker in world.workers.values():
                 if not worker.marks.joined_stamp:
-                    self._care.end(worker, "the head failed to start", may_park=worker.resumed)
+                    self._departures.end(worker, "the head failed to start", may_park=worker.resumed)
         elif world.cloud_known and (world.head is None or world.head.alive):  # `down` ends head and workers at once
             self._buying.buy(outlook)
             for removal in outlook.plan.removals if world.snapshot else ():
                 if removal.id in world.workers:
-                    self._care.retire(world.workers[removal.id], removal.reason)
+                    self._departures.retire(world.workers[removal.id], removal.reason)
         self._buying.press_on()
         self._releasing.release()
 
     def _guard(self) -> guards.Ruling:
         world, memory = self.world, self.world.memory
-        per_hour = guards.cost_per_hour(world)
+        per_hour = guards.spending_rate(world)
         if per_hour is not None and world.listed_at is not None:
             memory.spent_usd += per_hour * max(0.0, world.now - memory.spent_until) / 3600
             memory.spent_until = world.now
@@ -149,13 +168,16 @@ class Monitor:
             spent_usd=memory.spent_usd,
             idle_s=world.now - memory.active_at,
         )
-        for name in ruling.warnings.keys() - self._warned:
+        for name in ruling.warnings.keys() - self._warned.keys():
             self._ports.log.note("limit", ruling.warnings[name], limit=name)
             self._publishing.tell(ruling.warnings[name])
             world.news = True
-        self._warned = set(ruling.warnings)
-        if ruling.end:
-            self._close(ruling.end)
+        self._warned = {name: self._warned.get(name, world.now) for name in ruling.warnings}
+        for name, why in ruling.reached.items():
+            # A monitor that has just started has not heard from every node, so it cannot call the cluster idle.
+            informed = name != "idle_minutes" or world.now - self._began_at >= limit.POLL_AFTER_S
+            if informed and world.now - self._warned[name] >= limit.LEAST_WARNING_S:
+                self._close(why)
         return ruling
 
     def _close(self, why: str) -> None:
@@ -170,4 +192,4 @@ class Monitor:
 
     def save(self) -> None:
         self._desk.save(self.world.memory)
-        self._saved_at = self.world.now
+        self._saved_at, self.world.unsaved = self.world.now, False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from muster import constants as limit
 from muster.autoscaler.monitor.worker import Departure, Worker
@@ -12,7 +12,7 @@ from muster.autoscaler.orders import offering_price, resources_of
 from muster.autoscaler.planner import plan
 from muster.autoscaler.planner.model import Blocked, Kind, Node, Plan, Policy
 from muster.autoscaler.planner.policy import policy_for
-from muster.autoscaler.snapshot import Member, Needs
+from muster.autoscaler.snapshot import Demand, Member, Needs, Shape
 from muster.model import Market, NodeState, Resources, WaitReason
 from muster.providers.base import Offering
 from muster.schemas.config import NodeType
@@ -39,10 +39,39 @@ def look_ahead(world: World, needs: Needs, buy_for: Needs, *, frozen: str) -> Ou
     preferred = {name: o for name, o in offerings.items() if o.market is types[name].market or o.market is Market.SPOT}
     for choice in (preferred, offerings) if preferred != offerings else (offerings,):
         policy = _policy(world, choice, frozen)
-        answer = plan(policy, _nodes(world, policy), needs, buy_for)
+        answer = _plan(world, policy, needs, buy_for)
         if answer.launches:
             break
     return Outlook(answer, policy, choice)
+
+
+def _plan(world: World, policy: Policy, needs: Needs, buy_for: Needs) -> Plan:
+    """Work on a node under notice is bought for now, though the engine will not ask until the node has gone."""
+    nodes = _nodes(world, policy)
+    answer = plan(policy, nodes, needs, buy_for)
+    if not (displaced := _displaced(world)):
+        return answer
+    needs, buy_for = (replace(given, demands=given.demands + displaced) for given in (needs, buy_for))
+    fuller = plan(policy, nodes, needs, buy_for)
+    reason = "to take over the work of a node that EC2 is reclaiming"
+    launches = tuple(
+        launch if launch in answer.launches else replace(launch, reason=reason) for launch in fuller.launches
+    )
+    return replace(fuller, launches=launches, waiting=answer.waiting)
+
+
+def _displaced(world: World) -> tuple[Demand, ...]:
+    demands = []
+    for worker in world.workers.values():
+        if worker.departure is Departure.NOTICE and (member := world.members.get(worker.id)):
+            used = {
+                name: round(amount - member.available[name], 4)
+                for name, amount in member.total.items()
+                if amount > member.available[name] and not name.startswith(("node:", "object_store_memory"))
+            }
+            if used:
+                demands.append(Demand(Shape(used), 1))
+    return tuple(demands)
 
 
 def _policy(world: World, offerings: Mapping[str, Offering], frozen: str) -> Policy:
@@ -146,7 +175,7 @@ def _member_node(
         leaving=leaving,
         idle_s=0.0 if kept_by else member.idle_s,
         unchanged_s=unchanged_s,
-        activity=member.activity or kept_by,
+        activity=kept_by if member.idle_s > 0 else member.activity or kept_by,
     )
 
 
@@ -154,6 +183,8 @@ def _kept_by(world: World, worker: Worker) -> str:
     """What makes a node busy though the engine calls it idle."""
     if worker.report is None:
         return "it has not reported yet"
+    if worker.silent_for(world.now) >= limit.SILENT_S / 2:
+        return "it has not reported lately"
     if worker.report.logins:
         return "someone is logged in"
     if worker.report.progress is Progress.RUNNING:

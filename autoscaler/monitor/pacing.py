@@ -1,4 +1,4 @@
-"""Repeating a slow call, one at a time, with back-off after a failure."""
+"""When a slow call is made: one at a time, with back-off after a failure, and within the cloud's rates."""
 
 from __future__ import annotations
 
@@ -18,6 +18,28 @@ def backoff_s(failures: int) -> float:
 
 def _nothing(result: object) -> None:
     pass
+
+
+class Bucket:
+    """The monitor's copy of one of the cloud's rate buckets, so that it waits rather than being throttled."""
+
+    def __init__(self, clock: Callable[[], float], size: int, refill: float) -> None:
+        self._clock, self._size, self._refill = clock, size, refill
+        self._level, self._at = float(size), clock()
+
+    def available(self) -> int:
+        now = self._clock()
+        self._level, self._at = min(self._size, self._level + max(0.0, now - self._at) * self._refill), now
+        return int(self._level)
+
+    def take(self, count: int = 1) -> bool:
+        if self.available() < count:
+            return False
+        self._level -= count
+        return True
+
+    def give_back(self, count: int) -> None:
+        self._level += count
 
 
 class Paced:

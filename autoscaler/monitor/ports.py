@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -84,3 +85,4 @@ class Ports:
     reports: Callable[[], list[NodeReport]]  # those that arrived since the last call
     open_provider: Callable[[Spec], Provider]
     open_engine: Callable[[Spec, Secrets], Engine]
+    cpu_clock: Callable[[], float] = time.thread_time

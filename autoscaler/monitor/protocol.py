@@ -89,4 +89,6 @@ class Bulletin:
     cloud_error: str = ""
     head_has_left: bool = False  # the engine answers, but the head's own node is not in it
     synced: str = ""  # the word in SYNC_FILE, once every running worker has the files
+    # By worker type: each different NodeReport.finished, so that `up` can tell what it would run.
+    finished: Mapping[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
     version: int = FORMAT_VERSION

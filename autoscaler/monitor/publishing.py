@@ -7,7 +7,7 @@ from muster.autoscaler.monitor.pacing import Paced
 from muster.autoscaler.monitor.ports import Lane, Ports
 from muster.autoscaler.monitor.world import World
 from muster.autoscaler.node_plans import head_address
-from muster.constants import METRICS_PORT, REPEAT_EXPLANATION_S
+from muster.constants import METRICS_PORT, REPEAT_EXPLANATION_S, WAITING_SAID_AFTER_S
 from muster.model import DemandStatus, Status, WaitReason
 
 _RESOLVES_ITSELF = (WaitReason.FITS, WaitReason.STARTING)
@@ -20,6 +20,7 @@ class Publishing:
         self._engine = engine
         self._call = Paced(ports, Lane.ENGINE)
         self._explained: dict[tuple[object, ...], float] = {}  # when each waiting demand was last seen
+        self._waiting_since: dict[tuple[object, ...], float] = {}
         self._messages: list[str] = []
         self._announced_to = ""
 
@@ -52,11 +53,15 @@ class Publishing:
         """Once for each shape and reason, however long it waits and however its count moves."""
         now = self._world.now
         self._explained = {key: at for key, at in self._explained.items() if now - at < REPEAT_EXPLANATION_S}
+        since, self._waiting_since = self._waiting_since, {}
         for demand in demands:
             if demand.reason_code in _RESOLVES_ITSELF:
                 continue
             key = (demand.kind, *sorted(demand.resources.items()), demand.labels, demand.reason_code)
+            self._waiting_since[key] = since.get(key, now)
             if key not in self._explained:
+                if now - self._waiting_since[key] < WAITING_SAID_AFTER_S:
+                    continue
                 shape = ", ".join(f"{name}: {amount:g}" for name, amount in demand.resources.items())
                 text = f"Waiting: {demand.count} x {{{shape}}}. {demand.reason}"
                 self._ports.log.note("waiting", text, reason_code=demand.reason_code)

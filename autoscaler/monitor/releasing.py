@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from muster.autoscaler.monitor import roster
-from muster.autoscaler.monitor.pacing import Paced
+from muster.autoscaler.monitor.pacing import Bucket, Paced
 from muster.autoscaler.monitor.ports import Lane, Ports
 from muster.autoscaler.monitor.worker import Ending, Worker
 from muster.autoscaler.monitor.world import World
 from muster.autoscaler.orders import is_outdated, is_parked_when_ended
-from muster.constants import CLOSING_PATIENCE_S
+from muster.constants import CLOSING_PATIENCE_S, END_CALL_BUCKET, END_NODE_BUCKET, LISTING_LAG_S, REFUSED_END_RETRY_S
 from muster.errors import CloudUnavailable, MusterError
 from muster.model import Failure
 from muster.providers.base import Provider
@@ -21,7 +21,11 @@ class Releasing:
         self._world = world
         self._ports = ports
         self.provider = provider
-        self._calls = {ending: Paced(ports, Lane.CLOUD) for ending in Ending}
+        # Those that were refused before have calls of their own, so that they hold up no other.
+        self._calls = {(how, again): Paced(ports, Lane.CLOUD) for how in Ending for again in (False, True)}
+        self._call_rate = Bucket(ports.clock, *END_CALL_BUCKET)
+        self._node_rate = Bucket(ports.clock, *END_NODE_BUCKET)
+        self._refused: set[str] = set()
         self._head_call = Paced(ports, Lane.CLOUD)
         self._leaving: set[str] = set()
         self._complaint = ""
@@ -35,11 +39,14 @@ class Releasing:
             for worker in ending:
                 self._ask_to_leave(worker)
             ending = [worker for worker in ending if worker.left]
-        for how, call in self._calls.items():
-            if call.is_due():
-                ids = [worker.id for worker in ending if worker.ending is how]
-                if ids := ids + (self._useless_parked() if how is Ending.TERMINATE else []):
-                    self._call(how, ids, call)
+        wanted = dict.fromkeys(self._useless_parked(), Ending.TERMINATE) | {w.id: w.ending for w in ending}
+        self._refused &= wanted.keys()
+        for (how, again), call in self._calls.items() if wanted else ():
+            ids = [id for id, ending in wanted.items() if ending is how and (id in self._refused) == again]
+            ids = ids[: self._node_rate.available()]
+            if ids and call.is_due(REFUSED_END_RETRY_S if again else 0.0) and self._call_rate.take():
+                self._node_rate.take(len(ids))
+                self._call(how, ids, call)
 
     def close_head(self) -> None:
         """The head goes last, once a listing made after the last worker went has shown no other."""
@@ -69,7 +76,7 @@ class Releasing:
         return [
             instance.id
             for instance in world.parked.values()
-            if instance.id not in world.released
+            if world.now - world.memory.released.get(instance.id, 0.0) > LISTING_LAG_S
             and is_outdated(world.spec.config, instance, world.secrets.head_key_public)
         ]
 
@@ -80,12 +87,22 @@ class Releasing:
         def agreed(result: None) -> None:
             for instance_id in ids:
                 roster.drop(world, instance_id, parked=how is Ending.STOP)
-                world.released[instance_id] = world.now
+                world.memory.released[instance_id], world.unsaved = world.now, True
                 if world.parked.pop(instance_id, None):
                     self._ports.log.note("end", f"Terminated stopped {instance_id}: it no longer matches the file")
-            self._complaint = ""
+            if not self._refused.difference(ids):
+                self._complaint = ""
 
-        call.start(lambda: end(ids), agreed, self._complain)
+        def refused(error: MusterError) -> None:
+            if isinstance(error, CloudUnavailable):
+                return
+            self._complain(error)
+            self._refused.update(ids)
+            for worker in filter(None, map(world.workers.get, ids)):
+                worker.end_refused_at = worker.end_refused_at or world.now
+                worker.end_refusal = f"{error.message} {error.hint}".strip()
+
+        call.start(lambda: end(ids), agreed, refused)
 
     def _ask_to_leave(self, worker: Worker) -> None:
         def settled(outcome: object) -> None:

@@ -11,7 +11,7 @@ from muster.autoscaler.monitor.world import World
 from muster.autoscaler.orders import is_outdated, offering_of
 from muster.constants import LAUNCH_VISIBLE_WITHIN_S, LISTING_LAG_S
 from muster.errors import LaunchRefused, Remedy
-from muster.model import Failure, Instance, Power, Role
+from muster.model import Failure, Instance, NodeState, Power, Role
 
 
 def enrol(world: World, instance: Instance) -> Worker:
@@ -22,19 +22,27 @@ def enrol(world: World, instance: Instance) -> Worker:
     worker = Worker(instance, found_at=world.now, marks=marks, since=world.now, resumed=bool(instance.host_key))
     if marks.plan_id:  # an earlier monitor knew it
         worker.heard_at = world.now
+    worker.departure = marks.departure
     world.workers[instance.id] = worker
     world.parked.pop(instance.id, None)
-    world.released.pop(instance.id, None)
+    world.memory.released.pop(instance.id, None)
     review(world, worker)
     world.news = True
     return worker
 
 
-def enrol_launched(world: World, instance: Instance) -> None:
-    """Count a node from the moment of its launch, also across a restart."""
-    if instance.id not in world.workers and instance.id not in world.released:
-        enrol(world, instance)
-        world.memory.unlisted[instance.id] = instance
+def enrol_launched(world: World, instance: Instance, ordered_at: float) -> None:
+    """Count a node from the moment of its launch, also across a restart, unless it has been ended since."""
+    if instance.alive and world.memory.released.get(instance.id, ordered_at) <= ordered_at:
+        world.memory.unlisted[instance.id] = enrol(world, instance).instance
+
+
+def enrol_handed(world: World, instance: Instance) -> None:
+    """`up` launched it beside the head, which has booted since, and has been showing it as booting."""
+    enrol_launched(world, instance, world.now)
+    worker = world.workers.get(instance.id)
+    if worker and worker.state is NodeState.LAUNCHING:
+        worker.state, worker.since = NodeState.BOOTING, min(world.now, instance.launched_at)
 
 
 def review(world: World, worker: Worker) -> None:
@@ -43,7 +51,7 @@ def review(world: World, worker: Worker) -> None:
     worker.outdated = is_outdated(config, worker.instance, world.secrets.head_key_public)
     if worker.outdated and worker.departure is None:
         worker.departure = Departure.OUTDATED
-    elif not worker.outdated and worker.departure is Departure.OUTDATED and not worker.drained:
+    elif not worker.outdated and worker.departure is Departure.OUTDATED and not (worker.asking or worker.drained_at):
         worker.departure = None
 
 
@@ -59,7 +67,8 @@ def drop(world: World, instance_id: str, *, parked: bool = False) -> None:
 def reconcile(world: World, listing: Sequence[Instance], asked_at: float, log: Logbook) -> None:
     rows = {row.id: row for row in listing}
     world.head = rows.get(world.spec.head.id, world.head)
-    world.released = {id: at for id, at in world.released.items() if asked_at - at < LAUNCH_VISIBLE_WITHIN_S}
+    released = {id: at for id, at in world.memory.released.items() if asked_at - at < LAUNCH_VISIBLE_WITHIN_S}
+    world.memory.released = released
     for worker in list(world.workers.values()):
         _update(world, worker, rows.get(worker.id), asked_at, log)
 
@@ -67,7 +76,7 @@ def reconcile(world: World, listing: Sequence[Instance], asked_at: float, log: L
     for row in listing:
         if row.role is not Role.WORKER or row.id in world.workers:
             continue
-        just_ended = row.id in world.released and asked_at - world.released[row.id] < LISTING_LAG_S
+        just_ended = row.id in released and asked_at - released[row.id] < LISTING_LAG_S
         if row.parked:
             parked[row.id] = row
         elif row.alive and not just_ended:
@@ -77,8 +86,8 @@ def reconcile(world: World, listing: Sequence[Instance], asked_at: float, log: L
 
     for instance_id in [id for id in world.memory.marks if id not in world.workers]:
         if instance_id in parked:
-            drop(world, instance_id, parked=True)
-        elif instance_id not in world.released:
+            world.memory.marks[instance_id] = world.memory.marks[instance_id].when_stopped()
+        elif instance_id not in released:
             del world.memory.marks[instance_id]
     world.listed_at = asked_at
 
@@ -92,7 +101,8 @@ def _update(world: World, worker: Worker, row: Instance | None, asked_at: float,
     elif row.alive:
         world.news = world.news or row != worker.instance
         worker.instance, worker.listed_at = row, asked_at
-        world.memory.unlisted.pop(worker.id, None)
+        if asked_at - worker.found_at > LISTING_LAG_S:  # until then, a later listing may leave it out again
+            world.memory.unlisted.pop(worker.id, None)
     else:
         just_resumed = worker.listed_at is None and row.parked and asked_at - worker.found_at < LISTING_LAG_S
         if not just_resumed:
@@ -101,8 +111,8 @@ def _update(world: World, worker: Worker, row: Instance | None, asked_at: float,
 
 def _lose(world: World, worker: Worker, row: Instance, log: Logbook) -> None:
     drop(world, worker.id, parked=row.parked)
-    world.released[worker.id] = world.now
-    if worker.ending or worker.departure is Departure.NOTICE:
+    world.memory.released[worker.id] = world.now
+    if worker.ending or worker.marks.departure:
         log.note("gone", f"{worker.id} ({worker.kind}) is {row.power}", node=worker.id, type=worker.kind)
         return
     reclaimed = "Spot" in row.end_reason

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from muster import constants as limit
 from muster.autoscaler.engines.base import Engine, StartedNode
 from muster.autoscaler.monitor import roster
 from muster.autoscaler.monitor.pacing import Paced
 from muster.autoscaler.monitor.ports import Lane, Ports
+from muster.autoscaler.monitor.worker import Worker, gist
 from muster.autoscaler.monitor.world import World
 from muster.autoscaler.orders import resources_of
 from muster.autoscaler.planner.settling import DemandFilter
 from muster.autoscaler.snapshot import Member, Needs, Snapshot
-from muster.errors import MusterError
+from muster.errors import MusterError, Unreachable
 from muster.model import Instance, NodeState
 from muster.providers.base import Prices, Provider
-from muster.updater.plan import NodeReport, Progress
+from muster.updater.plan import NodeReport
 
 _UNSETTLED = (NodeState.LAUNCHING, NodeState.BOOTING, NodeState.FAILED)
+
+
+def _needs_watching(worker: Worker) -> bool:
+    """A listing may soon say something new of it. A failure that lasts is not worth the calls."""
+    if worker.is_stuck or worker.failure:
+        return False
+    return worker.state in _UNSETTLED or bool(worker.error or worker.end_refusal) or worker.listed_at is None
 
 
 class Senses:
@@ -46,14 +54,16 @@ class Senses:
                 before = worker.report
                 worker.hear(report, self._world.now)
                 worker.pushes = True
-                changed = changed or before is None or _gist(before) != _gist(report)
+                if isinstance(worker.error, Unreachable):
+                    worker.error = None
+                changed = changed or before is None or gist(before) != gist(report)
         return changed
 
     def hear_head(self, report: NodeReport | None) -> None:
         world, before = self._world, self._world.head_report
         if report and (before is None or before.start_stamp != report.start_stamp):
             world.head_done_at, world.head_joined = world.now, False
-        world.news = world.news or (before and _gist(before)) != (report and _gist(report))
+        world.news = world.news or (before and gist(before)) != (report and gist(report))
         world.head_report = report
         quiet = report is None or world.now - report.time > limit.POLL_AFTER_S
         if quiet and not world.memory.closing and self._reviving.is_due(limit.POLL_AFTER_S):
@@ -72,7 +82,11 @@ class Senses:
         period_s = limit.PRICES_PERIOD_S if self._priced == spec.blueprint.supplies else 0.0
         if world.cloud_known and self._pricing.is_due(period_s):
             self._priced = spec.blueprint.supplies
-            self._pricing.start(lambda: self.provider.prices(spec.blueprint.supplies), self._got_prices)
+            self._pricing.start(
+                lambda: self.provider.prices(spec.blueprint.supplies),
+                self._got_prices,
+                lambda error: self._got_prices({}),
+            )
         if spec.config.limits.idle_minutes and self._counting.is_due(limit.JOB_COUNT_PERIOD_S):
             self._counting.start(self.engine.running_jobs, self._counted, lambda error: self._counted(None))
         if spec.config.files.continuous and self._stamping.is_due(limit.CONTINUOUS_SYNC_PERIOD_S):
@@ -80,9 +94,9 @@ class Senses:
 
     def _listing_period_s(self) -> float:
         world = self._world
-        if world.listed_at is None or world.cloud_error:
+        if world.listed_at is None or world.listed_at < world.adopted_at or world.cloud_error:
             return 0.0  # the back-off sets the pace
-        unsettled = any(w.state in _UNSETTLED or w.error or w.listed_at is None for w in world.workers.values())
+        unsettled = any(map(_needs_watching, world.workers.values()))
         return limit.BUSY_LISTING_PERIOD_S if unsettled or world.memory.closing else limit.LISTING_PERIOD_S
 
     def _started_nodes(self) -> list[StartedNode]:
@@ -109,20 +123,18 @@ class Senses:
                 self._ports.log.note("engine", "Ray on the head answers")
         world.news = world.news or world.snapshot is None or world.snapshot.needs != snapshot.needs
         world.snapshot, world.snapshot_at = snapshot, self.reading.started_at
-        world.members = {self._instance_id(member): member for member in snapshot.members}
+        by_ip = {worker.instance.private_ip: worker.id for worker in world.workers.values()}
+        world.members = {self._instance_id(member, by_ip): member for member in snapshot.members}
         if world.spec.head.id in world.members and world.head_stamp and world.snapshot_at >= world.head_done_at:
             world.news = world.news or not world.head_joined
             world.head_joined = True
         self.buy_for = self._filter.settle(snapshot, world.now, world.join_s)
 
-    def _instance_id(self, member: Member) -> str:
+    def _instance_id(self, member: Member, by_ip: Mapping[str | None, str]) -> str:
         """A `ray start` under sudo, or in the user's own container, does not see Muster's variables."""
         if member.is_head:
             return self._world.spec.head.id
-        if member.instance_id:
-            return member.instance_id
-        workers = self._world.workers.values()
-        return next((w.id for w in workers if w.instance.private_ip == member.ip), member.engine_id)
+        return member.instance_id or by_ip.get(member.ip, member.engine_id)
 
     def _lost_engine(self, error: MusterError) -> None:
         world = self._world
@@ -148,15 +160,10 @@ class Senses:
 
     def _got_prices(self, prices: Prices) -> None:
         self._world.prices = {**self._world.prices, **prices}
-        self._world.news = True
+        self._world.priced = self._world.news = True
 
     def _counted(self, jobs: int | None) -> None:
         self.running_jobs = jobs
 
     def _stamped(self, stamp: str) -> None:
         self._world.files_stamp = stamp
-
-
-def _gist(report: NodeReport) -> tuple[Progress, str, str, object, float | None]:
-    step = report.step and (report.step.phase, report.step.number)
-    return report.progress, report.plan_id, report.start_stamp, step, report.spot_notice_at

@@ -7,14 +7,20 @@ from enum import Enum, auto
 
 from muster.constants import SILENT_S
 from muster.errors import MusterError
-from muster.model import Failure, Instance, NodeState, Resources
+from muster.model import Failure, Instance, NodeState, Resources, Word
 from muster.updater.plan import NodeReport, Phase, Progress
 
 
-class Departure(Enum):
-    IDLE = auto()
-    OUTDATED = auto()
-    NOTICE = auto()
+def gist(report: NodeReport) -> tuple[Progress, str, str, object, float | None]:
+    """The part of a report that calls for a pass when it changes."""
+    step = report.step and (report.step.phase, report.step.number)
+    return report.progress, report.plan_id, report.start_stamp, step, report.spot_notice_at
+
+
+class Departure(Word):
+    IDLE = "idle"
+    OUTDATED = "outdated"
+    NOTICE = "notice"
 
 
 class Ending(Enum):
@@ -35,6 +41,7 @@ class Marks:
     host_key: str = ""
     logged: str = ""  # the start whose setup output the head has a copy of
     repaired_at: float | None = None
+    departure: Departure | None = None  # one that cannot be worked out again from the file
 
     def when_stopped(self) -> Marks:
         """A stopped node keeps its files and its host key, and must be given all else again."""
@@ -76,14 +83,21 @@ class Worker:
     retry_at: float = 0.0
     error: MusterError | None = None  # of the latest job, until one succeeds
     errors: int = 0
+    errand_at: float = 0.0
+    errand_errors: int = 0
     examination: Examination | None = None
     failure: Failure | None = None
 
     departure: Departure | None = None
-    drained: bool = False
+    asking: bool = False  # the engine is being asked to drain it
+    ask_at: float = 0.0
+    drained_at: float | None = None
     keep_until: float = 0.0  # the engine refused to drain it
     objection: str = ""
     ending: Ending | None = None
+    surplus: bool = False  # it is being ended before it has joined, though nothing is wrong with it
+    end_refused_at: float | None = None
+    end_refusal: str = ""
     left: bool = False  # a host that Muster does not own has been told to leave
 
     @property
@@ -93,6 +107,16 @@ class Worker:
     @property
     def kind(self) -> str:
         return self.instance.node_type
+
+    @property
+    def is_joining(self) -> bool:
+        """It may take work at any moment."""
+        return self.starting_at is not None or bool(self.report and self.report.start_stamp)
+
+    @property
+    def is_stuck(self) -> bool:
+        """A refused call may have ended the others of its batch, so only a later listing tells."""
+        return self.end_refused_at is not None and (self.listed_at or 0.0) > self.end_refused_at
 
     def hear(self, report: NodeReport, now: float) -> None:
         before = self.report

@@ -10,7 +10,7 @@ from muster.autoscaler.monitor.worker import Marks, Worker
 from muster.autoscaler.pools import Pools
 from muster.autoscaler.snapshot import Member, Snapshot
 from muster.constants import ASSUMED_JOIN_S, LISTING_STALE_S, RECENT_FAILURES
-from muster.model import Failure, Instance
+from muster.model import Failure, Instance, NodeState
 from muster.providers.base import LaunchOrder, Prices
 from muster.updater.plan import NodeReport, Progress
 
@@ -40,7 +40,8 @@ class Memory:
     started_at: float
     attempt: str = ""
     purchases: dict[str, Purchase] = field(default_factory=dict)  # by token
-    unlisted: dict[str, Instance] = field(default_factory=dict)
+    unlisted: dict[str, Instance] = field(default_factory=dict)  # so new that a listing may leave them out
+    released: dict[str, float] = field(default_factory=dict)  # when the cloud agreed to end each
     marks: dict[str, Marks] = field(default_factory=dict)
     streaks: dict[str, Streak] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)  # newest first
@@ -63,8 +64,11 @@ class World:
     sync_word: str = ""
     files_stamp: str = ""
     prices: Prices = field(default_factory=dict)
+    priced: bool = False  # this process has looked them up
     pools: Pools = field(default_factory=Pools)
     join_s: float = ASSUMED_JOIN_S
+    adopted_at: float = 0.0  # when this process read the spec
+    suspected_at: float | None = None  # when most workers were last silent
 
     head: Instance | None = None  # as last listed
     head_report: NodeReport | None = None
@@ -72,7 +76,6 @@ class World:
     head_joined: bool = False  # since then
     workers: dict[str, Worker] = field(default_factory=dict)
     parked: dict[str, Instance] = field(default_factory=dict)
-    released: dict[str, float] = field(default_factory=dict)  # when the cloud agreed to end each
     listed_at: float | None = None  # when the latest good listing was asked for
     cloud_error: str = ""
 
@@ -83,10 +86,15 @@ class World:
     members: Mapping[str, Member] = field(default_factory=dict)  # by instance id
 
     news: bool = True  # the bulletin is out of date
+    unsaved: bool = False  # the memory holds something that must not wait for the next periodic save
 
     @property
     def cloud_known(self) -> bool:
         return self.listed_at is not None and not self.cloud_error and self.now - self.listed_at < LISTING_STALE_S
+
+    @property
+    def head_is_suspected(self) -> bool:
+        return self.suspected_at == self.now
 
     @property
     def head_stamp(self) -> str:
@@ -131,6 +139,13 @@ class World:
             return sum(instance.id not in self.workers for instance in purchase.resume)
         token = purchase.order.token
         return max(0, purchase.order.count - sum(w.instance.launch_token == token for w in self.workers.values()))
+
+    def show(self, worker: Worker, state: NodeState, reason: str) -> None:
+        if state is not worker.state:
+            worker.since, self.news = self.now, True
+        elif reason != worker.reason:
+            self.news = True
+        worker.state, worker.reason = state, reason
 
     def remember(self, failure: Failure) -> None:
         self.memory.failures[:] = [failure, *self.memory.failures[: RECENT_FAILURES - 1]]

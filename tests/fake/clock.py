@@ -1,0 +1,51 @@
+"""A clock that moves only when told to, and jobs that finish by it."""
+
+import functools
+
+from muster.errors import MusterError, Obstacle, Unreachable
+
+DIAL_TIMEOUT_S = 4.0
+
+
+class Killed(BaseException):
+    """The calling process dies here: no handler of the product's may run."""
+
+
+class Clock:
+    def __init__(self, now=1_800_000_000.0):
+        self.now = now
+
+    def __call__(self):
+        return self.now
+
+
+class FakeJobs:
+    """A job takes effect right after the step that started it, and its result arrives after a delay."""
+
+    def __init__(self, clock, delay_s):
+        self._clock = clock
+        self._delay_s = delay_s  # by lane
+        self._started = []
+        self._results = []
+
+    def start(self, lane, work, done, failed):
+        self._started.append((lane, work, done, failed))
+
+    def work(self):
+        started, self._started = self._started, []
+        for lane, work, done, failed in started:
+            due = self._clock.now + self._delay_s(lane)
+            try:
+                self._results.append((due, functools.partial(done, work())))
+            except MusterError as error:
+                if isinstance(error, Unreachable) and error.obstacle is Obstacle.TIMED_OUT:
+                    due += DIAL_TIMEOUT_S
+                self._results.append((due, functools.partial(failed, error)))
+
+    def finish(self):
+        now, results = self._clock.now, self._results
+        self._results = [result for result in results if result[0] > now]
+        due = [deliver for at, deliver in results if at <= now]
+        for deliver in due:
+            deliver()
+        return bool(due)

@@ -1,0 +1,239 @@
+"""A provider that behaves like EC2 on a bad day, and keeps a record of it."""
+
+import contextlib
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, replace
+
+from muster.autoscaler.orders import HEAD_SUPPLY
+from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
+from muster.model import Instance, Market, Power, Role
+from muster.providers.base import Blueprint, Offering, Supply, Survey, Tidied, price_key
+
+ZONES = ("a", "b")
+CPUS = {"small": 2, "other": 2, "large": 8}
+PRICES = {"small": 0.10, "other": 0.12, "large": 0.50}
+SPOT_SHARE = 0.3
+RECLAIMED = "Server.SpotInstanceTermination: Spot instance termination"
+LISTED_AFTER_END_S = 3600
+BUCKETS = {  # size and refill a second: of requests, then of instances
+    "launch": ((5, 2), (1000, 2)),
+    "start": ((5, 2), (1000, 2)),
+    "terminate": ((100, 5), (1000, 20)),
+    "stop": ((50, 5), (1000, 20)),
+    "tag": ((100, 10),),
+    "list": ((100, 20),),
+}
+_NEXT = {Power.PENDING: Power.RUNNING, Power.STOPPING: Power.STOPPED, Power.ENDING: Power.GONE}
+
+
+class StillInUse(Exception):
+    """The real `tidy` would wait here, on its own thread."""
+
+
+@dataclass(frozen=True)
+class Call:
+    time: float
+    action: str
+    count: int
+    offering: Offering | None = None
+
+
+def supply(kind):
+    names = (kind.node_config["InstanceType"], *kind.instance_types)
+    markets = (kind.market, Market.ON_DEMAND) if kind.spot_fallback == "on-demand" else (kind.market,)
+    offerings = tuple(Offering(name, zone, market) for market in markets for name in names for zone in ZONES)
+    return Supply(offerings, {name: {"CPU": CPUS[name], **kind.resources} for name in names})
+
+
+def survey(config):
+    supplies = {kind.name: supply(kind) for kind in config.worker_types}
+    return Survey({HEAD_SUPPLY: supply(config.node_types[config.head_type]), **supplies}, {"CPU": 0})
+
+
+class FakeCloud:
+    def __init__(self, clock):
+        self._clock = clock
+        self.rows = {}  # the truth, by id
+        self._history = {}  # each id's rows, with when listings begin to show them
+        self._changes = {}  # when each unsettled instance reaches its next state
+        self._tokens = {}
+        self._levels = {}
+        self._serial = 0
+        self.calls = deque(maxlen=10_000)
+        self.throttled = Counter()
+        self.made = set()  # what `prepare` has made
+        self.on_power = lambda instance: None
+        self.on_end = lambda instance: None  # told before an instance is ended through the API
+        self.around_call = lambda action: contextlib.nullcontext()
+        # Faults.
+        self.transition_s = 2.0
+        self.lag_s = 0.0  # of listings, behind each change
+        self.down_until = 0.0
+        self.lost_replies = Counter()  # by action
+        self.errors = defaultdict(list)  # by action: raised instead of the next calls
+        self.stock = {}  # by offering; unlimited unless given
+        self.quota = None  # on running workers
+        self.protected = set()  # ids that cannot be ended
+        self.unstartable = set()
+        self.priced = True
+
+    # The provider
+
+    def list_instances(self):
+        with self._call("list"):
+            now, listing = self._clock.now, []
+            for history in self._history.values():
+                while len(history) > 1 and history[1][0] <= now:
+                    del history[0]
+                if history[0][0] <= now:
+                    listing.append(history[0][1])
+            return listing
+
+    def launch(self, blueprint, order):
+        with self._call("launch", order.count, order.offering):
+            if order.token not in self._tokens:
+                self._tokens[order.token] = [self._create(order) for _ in range(self._grant(order))]
+            return [self.rows[id] for id in self._tokens[order.token] if self.rows[id].alive]
+
+    def start(self, ids):
+        with self._call("start", len(ids)):
+            refused = [id for id in ids if id in self.unstartable or self.rows[id].power in (Power.ENDING, Power.GONE)]
+            for id in ids:
+                if self.rows[id].power is Power.STOPPED and id not in refused:
+                    self._set(id, power=Power.PENDING, launched_at=self._clock.now, end_reason="")
+            if refused:
+                raise LaunchRefused("No capacity.", remedy=Remedy.OTHER_POOL, cloud_code="InsufficientInstanceCapacity")
+            if any(self.rows[id].power is Power.STOPPING for id in ids):
+                raise CloudUnavailable("IncorrectInstanceState")
+
+    def stop(self, ids):
+        with self._call("stop", len(ids)):
+            assert all(self.rows[id].market is Market.ON_DEMAND for id in ids), "a spot instance cannot be stopped"
+            self._end([id for id in ids if self.rows[id].power is Power.RUNNING], Power.STOPPING)
+            if any(self.rows[id].power is Power.PENDING for id in ids):
+                raise CloudUnavailable("IncorrectInstanceState")
+
+    def terminate(self, ids):
+        with self._call("terminate", len(ids)):
+            self._end([id for id in ids if self.rows[id].alive or self.rows[id].parked], Power.ENDING)
+
+    def record_host_key(self, instance_id, host_key, *, keep_boot_key):
+        with self._call("tag"):
+            boot_key = self.rows[instance_id].boot_key if keep_boot_key else ""
+            self._set(instance_id, host_key=host_key, boot_key=boot_key)
+
+    def prices(self, supplies):
+        return {
+            price_key(o.instance_type, o.market, o.zone): PRICES[o.instance_type]
+            * (SPOT_SHARE if o.market is Market.SPOT else 1)
+            for supply in supplies.values()
+            for o in supply.offerings
+            if self.priced
+        }
+
+    def prepare(self, survey, login_public_key):
+        with self._call("prepare"):
+            self.made |= {"security group", "key pair"}
+            return Blueprint(survey.supplies)
+
+    def tidy(self, waiting):
+        if any(row.power is not Power.GONE for row in self.rows.values()):
+            raise StillInUse
+        removed, self.made = tuple(sorted(self.made)), set()
+        return Tidied(removed)
+
+    # For tests
+
+    def alive(self, role=Role.WORKER):
+        return [row for row in self.rows.values() if row.alive and row.role is role]
+
+    def calls_of(self, action):
+        return [call for call in self.calls if call.action == action]
+
+    def sell_out(self, instance_type, market=Market.ON_DEMAND, zones=ZONES):
+        self.stock |= {Offering(instance_type, zone, market): 0 for zone in zones}
+
+    def take_away(self, id, reason=RECLAIMED, power=Power.ENDING):
+        if self.rows[id].alive:
+            self._set(id, power=power, end_reason=reason)
+
+    def advance(self):
+        for id in [id for id, at in self._changes.items() if at <= self._clock.now]:
+            del self._changes[id]
+            if self.rows[id].power is Power.GONE:
+                self._tokens.pop(self.rows.pop(id).launch_token, None)
+                del self._history[id]
+            else:
+                self._set(id, power=_NEXT[self.rows[id].power])
+
+    @contextlib.contextmanager
+    def _call(self, action, count=1, offering=None):
+        with self.around_call(action):
+            self.calls.append(Call(self._clock.now, action, count, offering))
+            if self._clock.now < self.down_until:
+                raise CloudUnavailable("EC2 does not answer.")
+            if self.errors[action]:
+                raise self.errors[action].pop(0)
+            self._meter(action, count)
+            yield
+            if self.lost_replies[action] > 0:
+                self.lost_replies[action] -= 1
+                raise CloudUnavailable("The reply was lost.")
+
+    def _meter(self, action, count):
+        now, levels = self._clock.now, {}
+        for (size, refill), cost in zip(BUCKETS.get(action, ()), (1, count), strict=False):
+            level, then = self._levels.get((action, size), (size, now))
+            levels[action, size] = (min(size, level + (now - then) * refill) - cost, now)
+        if any(level < -1e-6 for level, _ in levels.values()):
+            self.throttled[action] += 1
+            raise CloudUnavailable("RequestLimitExceeded")
+        self._levels |= levels
+
+    def _grant(self, order):
+        if self.quota is not None and order.role is Role.WORKER and len(self.alive()) + order.count > self.quota:
+            raise LaunchRefused("Over the quota.", remedy=Remedy.SMALLER, cloud_code="VcpuLimitExceeded")
+        count = min(order.count, self.stock.get(order.offering, order.count))
+        if not count:
+            raise LaunchRefused("Sold out.", remedy=Remedy.OTHER_POOL, cloud_code="InsufficientInstanceCapacity")
+        if order.offering in self.stock:
+            self.stock[order.offering] -= count
+        return count
+
+    def _create(self, order):
+        self._serial += 1
+        id, pool = f"i-{self._serial:05}", order.offering
+        self.rows[id] = Instance(
+            id,
+            order.role,
+            order.node_type,
+            Power.GONE,
+            pool.instance_type,
+            pool.market,
+            pool.zone,
+            private_ip=f"10.0.{self._serial // 256}.{self._serial % 256}",
+            launched_at=self._clock.now,
+            launch_hash=order.launch_hash,
+            launch_token=order.token,
+            boot_key=order.boot_key_public,
+            price_per_hour=order.price_per_hour,
+        )
+        self._set(id, power=Power.PENDING)
+        return id
+
+    def _end(self, ids, power):
+        for id in ids:
+            if id not in self.protected:
+                self.on_end(self.rows[id])
+                self._set(id, power=power)
+        if refused := self.protected.intersection(ids):
+            raise CloudRefused(f"{min(refused)} has termination protection.", "Turn it off.")
+
+    def _set(self, id, **changes):
+        row = self.rows[id] = replace(self.rows[id], **changes)
+        self._history.setdefault(id, []).append((self._clock.now + self.lag_s, row))
+        if "power" in changes:
+            self._changes.pop(id, None)
+            if row.power in _NEXT or row.power is Power.GONE:
+                self._changes[id] = self._clock.now + (self.transition_s if row.power in _NEXT else LISTED_AFTER_END_S)
+            self.on_power(row)

@@ -1,0 +1,184 @@
+"""An engine that schedules tasks as Ray does, and is as careless in what it reports."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from muster.autoscaler.snapshot import Demand, Member, Needs, Shape, Snapshot
+from muster.errors import EngineDown
+
+DEAD_AFTER_S = 30.0  # without a heartbeat
+
+
+@dataclass
+class Task:
+    resources: tuple
+    seconds: float
+    started_at: float = 0.0
+
+
+@dataclass
+class Raylet:
+    id: str
+    stamp: str
+    is_head: bool
+    total: dict
+    free: dict
+    idle_since: float
+    heard_at: float
+    tasks: list = field(default_factory=list)
+    draining: bool = False
+
+
+class FakeEngine:
+    def __init__(self, clock, nodes, resources_of):
+        self._clock = clock
+        self._nodes = nodes
+        self._resources_of = resources_of
+        self._session = ""
+        self._past = deque()
+        self.raylets = {}
+        self.queue = deque()
+        self.requested = ()
+        self.finished = self.lost = self.jobs = 0
+        self.told = []
+        self.published = None
+        # Faults.
+        self.stale_s = 0.0
+        self.double_count_s = 0.0  # a task that has started still shows as queued for this long
+        self.down = False
+        self.objections = {}  # by instance id
+        self.admits = True
+
+    def submit(self, count, seconds=float("inf"), **resources):
+        self.queue.extend(Task(tuple((resources or {"CPU": 1}).items()), seconds) for _ in range(count))
+
+    def cancel_all(self):
+        self.queue.clear()
+        for raylet in self.raylets.values():
+            for task in raylet.tasks:
+                task.seconds = 0
+
+    def is_busy(self, id):
+        return id in self.raylets and bool(self.raylets[id].tasks)
+
+    def advance(self):
+        now, head = self._clock.now, self._nodes.head
+        session = head.start_stamp if head and head.engine_runs else ""
+        if session != self._session:
+            self._past.clear()
+            for id in list(self.raylets):
+                self._remove(id)
+            self._session = session
+        if not session:
+            return
+        for raylet in list(self.raylets.values()):
+            self._tend(raylet, now)
+        for node in self._nodes.by_id.values():
+            if node.engine_runs and node.id not in self.raylets and not node.cut_off and (self.admits or node is head):
+                total = self._resources_of(node.id)
+                self.raylets[node.id] = Raylet(node.id, node.start_stamp, node is head, total, dict(total), now, now)
+        self._schedule(now)
+        if self.stale_s:
+            self._past.append((now, self._snapshot()))
+            while len(self._past) > 1 and self._past[1][0] <= now - self.stale_s:
+                self._past.popleft()
+
+    # The engine
+
+    def read(self, started, now):
+        self._answer()
+        return self._past[0][1] if self.stale_s and self._past else self._snapshot()
+
+    def drain_idle(self, member):
+        self._answer()
+        assert not member.is_head, "the head was drained"
+        if member.instance_id in self.objections:
+            return self.objections[member.instance_id]
+        if self.is_busy(member.instance_id):
+            return "it has work"
+        return self.drain_by(member, None, "")
+
+    def drain_by(self, member, deadline, why):
+        self._answer()
+        if raylet := self.raylets.get(member.instance_id):
+            raylet.draining = True
+
+    def publish(self, status):
+        self._answer()
+        self.published = status
+
+    def tell_drivers(self, text):
+        self.told.append(text)
+
+    def running_jobs(self):
+        self._answer()
+        return self.jobs
+
+    def announce_metrics(self, address):
+        self.metrics_address = address
+
+    def _answer(self):
+        if self.down or not self._session:
+            raise EngineDown("Ray on the head does not answer.")
+
+    def _tend(self, raylet, now):
+        node = self._nodes.by_id.get(raylet.id)
+        if node is None or not node.engine_runs or node.start_stamp != raylet.stamp:
+            self._remove(raylet.id)
+            return
+        if not node.cut_off:
+            raylet.heard_at = now
+            for task in [task for task in raylet.tasks if now >= task.started_at + task.seconds]:
+                raylet.tasks.remove(task)
+                self.finished, raylet.idle_since = self.finished + 1, now
+                for name, amount in task.resources:
+                    raylet.free[name] += amount
+        if now - raylet.heard_at >= DEAD_AFTER_S or (raylet.draining and not raylet.tasks):
+            self._remove(raylet.id)
+
+    def _remove(self, id):
+        raylet, node = self.raylets.pop(id), self._nodes.by_id.get(id)
+        self.lost += len(raylet.tasks)
+        self.queue.extend(raylet.tasks)
+        if node and node.start_stamp == raylet.stamp:
+            node.engine_runs = False
+
+    def _schedule(self, now):
+        """First fit. Each shape's search goes on from where it stopped."""
+        open_to = [r for r in self.raylets.values() if not r.draining and r.heard_at == now]
+        positions, waiting = Counter(), deque()
+        for task in self.queue:
+            at = positions[task.resources]
+            while at < len(open_to) and any(open_to[at].free.get(name, 0) < n for name, n in task.resources):
+                at += 1
+            positions[task.resources] = at
+            if at == len(open_to):
+                waiting.append(task)
+                continue
+            task.started_at = now
+            open_to[at].tasks.append(task)
+            for name, amount in task.resources:
+                open_to[at].free[name] -= amount
+        self.queue = waiting
+
+    def _snapshot(self):
+        now, raylets = self._clock.now, self.raylets.values()
+        queued = Counter(task.resources for task in self.queue)
+        if self.double_count_s:
+            queued.update(t.resources for r in raylets for t in r.tasks if now - t.started_at < self.double_count_s)
+        members = tuple(
+            Member(
+                r.id,
+                f"{r.id}/{r.stamp}",
+                "",
+                r.total,
+                dict(r.free),
+                idle_s=0.0 if r.tasks else now - r.idle_since + 0.001,
+                activity="Resource: CPU currently in use.",  # Ray goes on saying so
+                is_head=r.is_head,
+                draining=r.draining,
+            )
+            for r in raylets
+        )
+        demands = tuple(Demand(Shape(dict(shape)), count) for shape, count in queued.items())
+        return Snapshot(self._session, members, Needs(demands, requested=self.requested))

@@ -1,0 +1,184 @@
+"""Machines with an agent. A step `sleep N` takes N seconds, `false` fails, and any other is done at once."""
+
+import contextlib
+import itertools
+
+from muster.autoscaler.monitor.worker import Examination
+from muster.constants import REPORT_PERIOD_S
+from muster.errors import Obstacle, Unreachable
+from muster.model import Power, Role
+from muster.updater.plan import NodeReport, Phase, Progress, StepReport
+
+_stamps = itertools.count(1)
+
+
+class FakeNode:
+    def __init__(self, id, clock):
+        self.id = id
+        self._clock = clock
+        self.finished = set()  # on its disk
+        self.steps_run = []
+        self.starts = 0
+        self._tokens = set()
+        self.power_off()
+
+    def power_off(self):
+        self.ssh_at = None
+        self.plan = self._running = self._failed = self._started = None
+        self._todo = []
+        self.start_stamp = ""
+        self.engine_runs = False
+        self.report_at = 0.0
+        self.cpu_fraction, self.logins, self.notice_at = 0.0, 0, None
+        self.cut_off = False
+        self.agent_runs = True
+        self.pushes = True
+
+    def submit(self, plan):
+        unseen = set(plan.restart_tokens) - self._tokens
+        self._tokens |= unseen
+        setup = [s for s in plan.recipe.steps if s.phase is not Phase.START and s.fingerprint not in self.finished]
+        start = [step for step in plan.recipe.steps if step.phase is Phase.START]
+        if unseen or setup:
+            self._started = None
+        restart = not self.start_stamp or (plan.restart and self._started != start)
+        self.plan, self._failed, self._todo = plan, None, setup + (start if restart else [])
+        self.report_at = 0.0
+        self.advance()
+
+    def advance(self):
+        now = self._clock.now
+        while self._todo and not self._failed and not self._must_wait():
+            step = self._todo[0]
+            if self._running is None or self._running[0] != step:
+                self._begin(step)
+            if now < self._running[1]:
+                return
+            self._running, self.report_at = None, 0.0
+            if step.command == "false":
+                self._failed = StepReport(step.phase, step.command, 1, 1, exit_code=1, output="it broke")
+            else:
+                self._succeed(self._todo.pop(0))
+
+    def report(self):
+        step = self._failed or (StepReport(self._todo[0].phase, self._todo[0].command, 1, 1) if self._todo else None)
+        return NodeReport(
+            self._progress(),
+            self.id,
+            self.plan.id if self.plan else "",
+            step,
+            start_stamp=self.start_stamp,
+            ever_started=self.starts > 0,
+            cpu_fraction=self.cpu_fraction,
+            cpu_count=2,
+            logins=self.logins,
+            spot_notice_at=self.notice_at,
+            time=self._clock.now,
+        )
+
+    def _progress(self):
+        if self.plan is None or self._failed:
+            return Progress.FAILED if self._failed else Progress.EMPTY
+        return Progress.DONE if not self._todo else Progress.WAITING if self._must_wait() else Progress.RUNNING
+
+    def _must_wait(self):
+        return self._todo[0].phase is Phase.START and not self.plan.head_started
+
+    def _begin(self, step):
+        seconds = float(step.command.split()[1]) if step.command.startswith("sleep ") else 0.0
+        self._running, self.report_at = (step, self._clock.now + seconds), 0.0
+        self.steps_run.append(step.command)
+        if step.phase is Phase.START:
+            self.start_stamp, self.engine_runs = "", False
+
+    def _succeed(self, step):
+        if step.phase is not Phase.START:
+            self.finished.add(step.fingerprint)
+        elif not self._todo:
+            self._started = [step for step in self.plan.recipe.steps if step.phase is Phase.START]
+            self.start_stamp, self.engine_runs = f"start-{next(_stamps)}", True
+            self.starts += 1
+
+
+class FakeNodes:
+    """Every machine of the cloud, and the monitor's way to them."""
+
+    def __init__(self, clock, cloud):
+        self._clock = clock
+        self._cloud = cloud
+        self.by_id = {}
+        self.head = None
+        self.boot_s = 4.0
+        self.examination = Examination("open", "")
+        self.around_call = lambda action: contextlib.nullcontext()
+        self.logs_kept = set()
+
+    def follow(self, instance):
+        if instance.power is Power.GONE:
+            self.by_id.pop(instance.id, None)
+            self.logs_kept.discard(instance.id)
+            return
+        node = self.by_id.get(instance.id) or self.by_id.setdefault(instance.id, FakeNode(instance.id, self._clock))
+        if instance.power is Power.RUNNING:
+            node.ssh_at = self._clock.now + self.boot_s
+        elif not instance.alive:
+            node.power_off()
+
+    def advance(self):
+        """Returns the reports that are sent now."""
+        now, reports = self._clock.now, []
+        for node in self.by_id.values():
+            if node.plan and node.agent_runs:
+                node.advance()
+                if now >= node.report_at and node.pushes and not node.cut_off:
+                    node.report_at = now + REPORT_PERIOD_S
+                    reports.append(node.report())
+        return reports
+
+    def update(self, spec, worker, plan, *, mounts, connected):
+        with self._visit(worker, "update") as node:
+            connected()
+            node.agent_runs = True
+            node.submit(plan)
+            return node.report()
+
+    def revive(self, spec, instance):
+        with self._visit(instance, "revive") as node:
+            node.agent_runs = True
+            return node.report()
+
+    def secure(self, spec, worker, record):
+        with self._visit(worker, "secure"):
+            for keep_boot_key in (True, False):
+                record(f"key of {worker.id}", keep_boot_key)
+            return f"key of {worker.id}"
+
+    def keep_log(self, spec, worker):
+        with self._visit(worker, "keep_log"):
+            self.logs_kept.add(worker.id)
+
+    def examine(self, spec, worker):
+        self.keep_log(spec, worker)
+        return self.examination
+
+    def leave(self, spec, instance):
+        with self._visit(instance, "leave") as node:
+            node.power_off()
+
+    def files_stamp(self, spec):
+        return ""
+
+    def power_off_head(self):
+        for head in self._cloud.alive(Role.HEAD):
+            self._cloud.take_away(head.id, "Client.InstanceInitiatedShutdown")
+
+    @contextlib.contextmanager
+    def _visit(self, instance, action):
+        with self.around_call(action):
+            node = self.by_id.get(instance.id)
+            row = self._cloud.rows.get(instance.id)
+            if node is None or node.cut_off or not row.alive:
+                raise Unreachable("The connection timed out.", obstacle=Obstacle.TIMED_OUT)
+            if node.ssh_at is None or self._clock.now < node.ssh_at:
+                raise Unreachable("The connection was refused.", obstacle=Obstacle.REFUSED)
+            yield node

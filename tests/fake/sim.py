@@ -1,0 +1,242 @@
+"""The real monitor loop in a fake world."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+
+from muster import records
+from muster.autoscaler.engines.none import NoEngine
+from muster.autoscaler.monitor import protocol
+from muster.autoscaler.monitor.desk import Desk
+from muster.autoscaler.monitor.loop import Monitor
+from muster.autoscaler.monitor.ports import Ports
+from muster.autoscaler.monitor.protocol import Bulletin, Held, Rollout, Secrets, Spec
+from muster.autoscaler.node_plans import head_plan
+from muster.autoscaler.orders import HEAD_SUPPLY, make_order
+from muster.model import NodeState, Role
+from muster.providers.base import Blueprint
+from muster.updater.paths import REPORT_FILE
+from tests.fake.clock import Clock, FakeJobs, Killed
+from tests.fake.cloud import CPUS, FakeCloud, survey
+from tests.fake.configs import recipe
+from tests.fake.engine import FakeEngine
+from tests.fake.nodes import FakeNodes
+
+SECRETS = Secrets("engine-token", "uplink-secret", "private head key", "public head key")
+
+
+class FakeFiles(dict):
+    read = dict.get
+    write = dict.__setitem__
+
+
+@dataclass(frozen=True)
+class Line:
+    time: float
+    event: str
+    text: str
+    fields: dict
+
+
+class FakeLog:
+    def __init__(self, clock):
+        self._clock = clock
+        self.lines = deque(maxlen=2000)
+        self.status = None
+
+    def note(self, event, text, **fields):
+        self.lines.append(Line(self._clock.now, event, text, fields))
+
+    def observe(self, status):
+        self.status = status
+
+    def texts(self, event):
+        return [line.text for line in self.lines if line.event == event]
+
+    def __str__(self):
+        return "\n".join(f"{line.time % 10_000:8.2f} {line.event}: {line.text}" for line in self.lines)
+
+
+class Sim:
+    def __init__(self, step_s=1.0, clock=None):
+        self.step_s = step_s
+        self.clock = clock or Clock()
+        self.cloud = FakeCloud(self.clock)
+        self.nodes = FakeNodes(self.clock, self.cloud)
+        self.engine = FakeEngine(self.clock, self.nodes, self._resources_of)
+        self.files = FakeFiles()
+        self.log = FakeLog(self.clock)
+        self.cloud.on_power = self.nodes.follow
+        self.job_delay_s = lambda lane: 0.0  # so, by the next step
+        self.monitor = self.spec = None
+        self.monitor_due = float("inf")  # when the head's agent next starts a dead monitor
+        self.monitor_is_calling = False
+        self.after_tick = lambda: None
+        self._attempts = itertools.count(1)
+        self._reports = []
+
+    # What `up` does
+
+    def up(self, config, workers=0, **rollout):
+        """The first call launches a head, and `workers` of the first type. Later ones give it a new file."""
+        supplies, handed = survey(config).supplies, []
+        if self.spec is None:
+            (head,) = self._launch(config, Role.HEAD, "head", supplies[HEAD_SUPPLY], 1, SECRETS)
+            if workers:
+                name = config.worker_types[0].name
+                handed = self._launch(config, Role.WORKER, name, supplies[name], workers, SECRETS)
+            self.run(self.cloud.transition_s + self.nodes.boot_s)
+        else:
+            head = self.spec.head
+        self.hand_over(config, Blueprint(supplies), self.cloud.rows[head.id], handed, Rollout(**rollout), SECRETS)
+        return self
+
+    def hand_over(self, config, blueprint, head, handed, rollout, secrets):
+        node = self.nodes.by_id[head.id]
+        continues = node is self.nodes.head and node.plan is not None
+        if node is not self.nodes.head:
+            self.files.clear()
+        self.nodes.head = node
+        self.spec = Spec(
+            f"attempt-{next(self._attempts)}",
+            config,
+            blueprint,
+            head,
+            self.spec.started_at if continues else self.clock.now,
+            {kind.name: recipe(kind.commands) for kind in config.worker_types},
+            {"CPU": 0},
+            rollout=rollout,
+            handed=tuple(handed),
+        )
+        node.submit(head_plan(self.spec, secrets, recipe(config.head_commands)))
+        self.files[REPORT_FILE] = records.dumps(node.report())
+        self.files[protocol.SECRETS_FILE] = records.dumps(secrets)
+        self.files[protocol.SPEC_FILE] = records.dumps(self.spec)
+        if not continues:
+            for path in (protocol.END_FILE, protocol.HELD_FILE, protocol.BULLETIN_FILE):
+                self.files.pop(path, None)
+        self.monitor_due = self.clock.now
+
+    def scale(self, **workers):
+        self.files[protocol.HELD_FILE] = records.dumps(Held(workers))
+
+    # Time
+
+    def tick(self, seconds=None):
+        self.advance_world(seconds or self.step_s)
+        if self.monitor:
+            self.monitor.step()
+            self.monitor_is_calling = True
+            try:
+                self.jobs.work()
+            except Killed:
+                self.kill_monitor()
+            self.monitor_is_calling = False
+        self.after_tick()
+
+    def advance_world(self, seconds):
+        self.clock.now += seconds
+        self.cloud.advance()
+        reports, head = self.nodes.advance(), self.nodes.head
+        self.engine.advance()
+        if head is None or head.plan is None:
+            self.monitor = None
+            return
+        if self.monitor is None and self.clock.now >= self.monitor_due:
+            self._start_monitor()
+        for report in reports:
+            if report.node_id == head.id:
+                self.files[REPORT_FILE] = records.dumps(report)
+            elif self.monitor:
+                self._reports.append(report)
+
+    def run(self, seconds):
+        end = self.clock.now + seconds
+        while self.clock.now < end - 1e-6:
+            self.tick()
+        return self
+
+    def until(self, condition, within_s=120):
+        """Returns how long it took."""
+        began = self.clock.now
+        while not condition():
+            assert self.clock.now - began < within_s, f"not within {within_s} s\n{self.log}\n{self.log.status}"
+            self.tick()
+        return self.clock.now - began
+
+    def settle(self, within_s=120):
+        self.until(lambda: self.is_settled, within_s)
+        return self
+
+    def kill_monitor(self, for_s=1.0):
+        self.monitor, self.monitor_due, self._reports = None, self.clock.now + for_s, []
+
+    # What can be seen
+
+    @property
+    def bulletin(self):
+        return records.loads(Bulletin, self.bulletin_bytes) if self.bulletin_bytes else None
+
+    @property
+    def bulletin_bytes(self):
+        return self.files.get(protocol.BULLETIN_FILE, b"")
+
+    @property
+    def is_settled(self):
+        if b'"settled":true' not in self.bulletin_bytes:
+            return False  # parsing it is most of a test's time
+        return self.bulletin.attempt == self.spec.attempt
+
+    @property
+    def status(self):
+        return self.log.status
+
+    def workers(self):
+        """The ids that the cloud is running."""
+        return [row.id for row in self.cloud.alive()]
+
+    def ready(self):
+        nodes = self.status.nodes[1:] if self.status else ()
+        return [node.id for node in nodes if node.state in (NodeState.READY, NodeState.IDLE)]
+
+    def row(self, id):
+        return next(node for node in self.status.nodes if node.id == id)
+
+    def failures(self):
+        return [failure.code for failure in self.status.failures]
+
+    def bought(self):
+        return sum(row.role is Role.WORKER for row in self.cloud.rows.values())
+
+    def _launch(self, config, role, name, supply, count, secrets):
+        order = make_order(config, role, name, supply.offerings[0], count, head_key=secrets.head_key_public, prices={})
+        return self.cloud.launch(None, order)
+
+    def _resources_of(self, id):
+        row = self.cloud.rows[id]
+        kind = self.spec.config.node_types.get(row.node_type)
+        return {"CPU": 0 if row.role is Role.HEAD else CPUS[row.instance_type], **(kind.resources if kind else {})}
+
+    def _take_reports(self):
+        reports, self._reports = self._reports, []
+        return reports
+
+    def _start_monitor(self):
+        self.jobs = FakeJobs(self.clock, lambda lane: self.job_delay_s(lane))
+        self.ports = Ports(
+            self.clock,
+            self.jobs,
+            self.files,
+            self.nodes,
+            self.log,
+            self._take_reports,
+            open_provider=lambda spec: self.cloud,
+            open_engine=lambda spec, secrets: self.engine if spec.config.engine == "ray" else NoEngine(),
+            cpu_clock=lambda: 0.0,  # a busy machine must not change what a test sees
+        )
+        self.monitor = Monitor(self.ports, self.spec, Desk(self.files).secrets())
+
+
+def running(config, step_s=1.0):
+    """A cluster whose minimum has joined."""
+    return Sim(step_s).up(config).settle()
