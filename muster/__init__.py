@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
 from muster.constants import VERSION
 
+TYPE_CHECKING = False  # importing typing would delay the program's handling of Ctrl-C
 if TYPE_CHECKING:
     from muster.cluster.api import Cluster
     from muster.cluster.results import DownResult, ExecResult, Question, UpOptions, UpPlan, UpResult
@@ -41,7 +41,7 @@ _HOMES = ("muster.model", "muster.errors", "muster.cluster.results", "muster.clu
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         for home in map(import_module, _HOMES if name in __all__ else ()):
             if hasattr(home, name):
                 return getattr(home, name)

@@ -12,7 +12,7 @@ from rich.text import Text
 from tests.e2e.harness import MUSTER, Cloud, wait_for
 
 PICTURE = Path(__file__).parent.parent / "screens.svg"
-COLUMNS = 110
+COLUMNS = 104
 PROMPT = "$ "
 CLUSTER = """
 cluster_name: training
@@ -46,8 +46,11 @@ class Terminal:
         self._tmux("-u", "-f", os.devnull, "new-session", "-d", "-x", COLUMNS, "-y", 70, *shell)
         wait_for(self._at_prompt)
 
-    def type(self, command):
+    def type(self, command, answer=None):
         self._tmux("send-keys", command, "Enter")
+        if answer:
+            wait_for(lambda: self.screen().lower().endswith("[y/n]"), 120, "the question")
+            self._tmux("send-keys", answer, "Enter")
         wait_for(lambda: command in self.screen() and self._at_prompt(), 300, command)
 
     def screen(self, *options):
@@ -62,14 +65,16 @@ class Terminal:
 
 
 def is_full(status):
-    return status["resources"]["CPU"]["used"] == 6 and [d["reason_code"] for d in status["demands"]] == ["max_workers"]
+    waits = [(demand["count"], demand["reason_code"]) for demand in status["demands"]]
+    return [node["state"] for node in status["nodes"]] == ["ready"] * 4 and waits == [(14, "max_workers")]
 
 
 def record():
     with Cloud(prices=1) as cloud:
         config = cloud.write_config(CLUSTER)
         terminal = Terminal(cloud)
-        terminal.type("muster up cluster.yaml -y")
+        cloud.muster("plan", config)  # which looks the prices up, however slow this machine is
+        terminal.type("muster up cluster.yaml", answer="y")
         cloud.spawn("submit", config, cloud.write_config(JOB, "train.py"))
         wait_for(lambda: is_full(cloud.muster_json("status", config)), 300, "the job to fill the cluster")
         terminal.type("muster status cluster.yaml   # while a job of 20 tasks runs")
@@ -78,9 +83,10 @@ def record():
 
 def draw(screen):
     console = Console(record=True, width=COLUMNS, file=io.StringIO())
-    console.print(Text.from_ansi(screen))
+    console.print(Text.from_ansi(screen), "", sep="\n")
     # Rich's template fetches a font from the web, which GitHub blocks in pictures.
     template = re.sub(r"\s*@font-face {{.*?}}", "", CONSOLE_SVG_FORMAT, flags=re.DOTALL)
+    template = template.replace("<svg ", '<svg xml:space="preserve" ', 1)
     template = template.replace("Fira Code,", "Menlo, Consolas, DejaVu Sans Mono,")
     return console.export_svg(title="muster, on the simulated EC2", theme=theme(), code_format=template, unique_id="t")
 

@@ -3,6 +3,7 @@
 import ast
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -84,3 +85,16 @@ def test_the_layers_check_sees_through_the_links(tmp_path):
     assert done.returncode == 1
     assert "muster.providers.upward -> muster.cli.output" in done.stdout
     assert "muster.updater.sideways -> muster.providers.base" in done.stdout
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_the_program_loads_prints_no_traceback():
+    module, _, function = SETTINGS["project"]["scripts"]["muster"].partition(":")
+    program = (
+        "import signal, sys\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'click' and signal.raise_signal(signal.SIGINT))\n"
+        f"import {module}; {module}.{function}()"
+    )
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")

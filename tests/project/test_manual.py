@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import click
@@ -31,6 +30,12 @@ available_node_types:
 """
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def folder_with_a_script(tmp_path, monkeypatch):
+    (tmp_path / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
 
 
 def calls(lines, program):
@@ -85,7 +90,7 @@ def test_the_example_in_help_parses(name):
 
 @pytest.mark.slow
 @every_page
-def test_commands_that_need_no_cloud_run(page, tmp_path_factory):
+def test_commands_that_need_no_cloud_run(page, tmp_path_factory, monkeypatch):
     names = dict.fromkeys(("FILE", "CONFIG"), "cluster.yaml") | {"SCENARIO": "scenario.yaml"}
     for words in calls([*shell_lines(page), *spans(page)], "muster"):
         needs_a_file = words[0] not in ("init", "schema")
@@ -95,9 +100,9 @@ def test_commands_that_need_no_cloud_run(page, tmp_path_factory):
         if needs_a_file:
             (folder / "cluster.yaml").write_text(CLUSTER)
             (folder / "scenario.yaml").write_text("demands: [{resources: {CPU: 1}, count: 100}]")
-        command = [sys.executable, "-m", "muster", *(names.get(word, word) for word in words)]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        assert done.returncode == 0 and (done.stdout or done.stderr), (words, done.stderr)
+        monkeypatch.chdir(folder)
+        result = CliRunner().invoke(cli, [names.get(word, word) for word in words], prog_name="muster")
+        assert result.exit_code == 0 and result.output, (words, result.output)
 
 
 @every_page
