@@ -23,6 +23,7 @@ from muster.errors import CloudRefused, ConfigError, Declined, MusterError, Usag
 from muster.model import Instance, NodeRows, Note, Role
 from muster.providers.aws import baking
 from muster.providers.base import BakedImage, Survey
+from muster.schemas.loading import locate
 from muster.updater.files.digests import MountDigests, digest_mounts
 
 _WHAT_STAYS = (
@@ -36,7 +37,7 @@ def bake(handle: Handle, confirm: Confirm) -> tuple[BakedImage, ...]:
     if config.provider.type != "aws":
         message = f"The {config.provider.type} provider has no machine images to bake."
         raise UsageError(message, "`bake` needs provider.type: aws.", code="unsupported")
-    bakery = Handle(baking.bakery(config), handle.report, handle._ask_passphrase, handle.file)
+    bakery = handle.for_config(baking.bakery(config))
     digests = digest_mounts(config, handle.store.digests_file)
     survey = _survey(bakery)
     jobs = choose_jobs(config, build_recipes(config, digests), survey.supplies)
@@ -62,7 +63,7 @@ def _survey(bakery: Handle) -> Survey:
         bakery.login_key()  # any passphrase is asked for here, on the main thread
     survey = bakery.provider.survey((), {}, own_key=own_key)
     if errors := [problem for problem in survey.problems if problem.severity == "error"]:
-        raise ConfigError(bakery.file, errors)
+        raise ConfigError(bakery.file, locate(bakery.file, errors))
     return baking.headless(survey)
 
 
@@ -114,20 +115,25 @@ class _Run:
 
     def clear_up(self) -> None:
         """It raises nothing of its own: there is a result, or an earlier error, to tell."""
-        report, ledger = self._handle.report, self._ledger
-        for node in self._nodes:
-            node.close()
-        report(NodeRows(()))
-        sweep = Sweep(self._bakery, lambda instance: Fate.TERMINATE)
-        try:
+        ledger, sweep = self._ledger, Sweep(self._bakery, lambda instance: Fate.TERMINATE)
+
+        def end() -> tuple[str, ...]:
+            sweep.report(NodeRows(()))
             sweep.end(ledger.launched)
+            for node in self._nodes:
+                node.close()
             wait(ledger.calls, limit.LAUNCH_REPLAY_DEADLINE_S)
+            if ledger.in_doubt:
+                sweep.expect_more(limit.SWEEP_DOUBT_S)
             sweep.end(ledger.launched)
-            left = conclude(self._bakery, sweep).left
+            return conclude(self._bakery, sweep).left
+
+        try:
+            left = sweep.see_through(end)
         except MusterError as error:
             left = (f"the temporary nodes, which end themselves within minutes: {error.message}",)
         for item in left:
-            report(Note(f"Could not remove {item.rstrip('.')}. `muster gc` removes what is left.", warning=True))
+            sweep.report(Note(f"Could not remove {item.rstrip('.')}. `muster gc` removes what is left.", warning=True))
 
     def _launch(self, launcher: Launcher, job: Job) -> Instance:
         before = len(self._ledger.launched)

@@ -37,7 +37,7 @@ class BakeNode:
         self.row = node_status(instance, NodeState.BOOTING, since=time.time())
         self._bakery = bakery
         self._digests = digests
-        self._link = HeadLink(bakery, instance, None, Deadline(None))
+        self._link = HeadLink(bakery, instance, None, Deadline(None), "the temporary node")
         self._recipe = Recipe()
         self._renewed_at = 0.0  # by the node's clock
 

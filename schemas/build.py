@@ -100,11 +100,10 @@ def _provider(given: Document) -> ProviderConfig:
 
 
 def _auth(given: Document) -> Auth:
-    private, public = given.get("ssh_private_key"), given.get("ssh_public_key")
+    private = given.get("ssh_private_key")
     return Auth(
         ssh_user=given["ssh_user"],
         ssh_private_key=local_path(private) if private else None,
-        ssh_public_key=local_path(public) if public else None,
         ssh_proxy_command=given.get("ssh_proxy_command") or None,
         ssh_proxy_use_node_id=given["ssh_proxy_use_node_id"],
     )

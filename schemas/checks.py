@@ -92,12 +92,12 @@ def _check_local_files(document: Document, findings: Findings) -> None:
         elif is_missing(("file_mounts", remote), source):
             message = f"the mount source {quote(source)} does not exist"
             findings.blocks_launch(("file_mounts", remote), "missing_file", message, fix)
-    for key in ("ssh_private_key", "ssh_public_key"):
-        if "PRIVATE KEY-----" in (written := document["auth"].get(key, "")):
-            message = f"`{key}` must be the path of a key, not the key itself"
-            findings.error(("auth",), "bad_value", message, "Save the key in a file of mode 600, and name that file.")
-        elif written and is_missing(("auth", key), written):
-            findings.blocks_launch(("auth", key), "missing_file", f"the key {quote(written)} does not exist", fix)
+    key = ("auth", "ssh_private_key")
+    if "PRIVATE KEY-----" in (written := document["auth"].get("ssh_private_key", "")):
+        message = "`ssh_private_key` must be the path of a key, not the key itself"
+        findings.error(("auth",), "bad_value", message, "Save the key in a file of mode 600, and name that file.")
+    elif written and is_missing(key, written):
+        findings.blocks_launch(key, "missing_file", f"the key {quote(written)} does not exist", fix)
     for path, written in texts(document):
         if path[-2:-1] == ("watch",) and is_missing(path, written):
             findings.warn(path, "missing_file", f"the watched path {quote(written)} does not exist", fix)

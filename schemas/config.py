@@ -65,7 +65,6 @@ class NodeType:
 class Auth:
     ssh_user: str = "ubuntu"
     ssh_private_key: str | None = None  # an absolute path on the laptop
-    ssh_public_key: str | None = None
     ssh_proxy_command: str | None = None
     ssh_proxy_use_node_id: bool = False
 

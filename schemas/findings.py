@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from muster.constants import MAX_CONFIG_PROBLEMS
@@ -77,6 +77,17 @@ class Findings:
         if self.failed(*old):
             self.spoil(new)
 
+    def placed(self, problem: Problem) -> Problem:
+        """A problem that has only a spelled path, at the nearest line that the file has for it."""
+        holders = [path for path in self.places if f"{problem.path}.".startswith(f"{spell(path)}.")]
+        if problem.line or not holders:
+            return problem
+        holder = max(holders, key=lambda path: len(spell(path)))
+        rest = problem.path.removeprefix(spell(holder)).split(".")[1:]
+        place = self._locate((*holder, *rest))
+        line, column = place.line or None, place.column or None
+        return replace(problem, path=spell(place.path), line=line, column=column, source_line=self._source_line(place))
+
     def _locate(self, path: KeyPath, hops: int = 3) -> Place:
         for length in range(len(path), 0, -1):
             if known := self.places.get(path[:length]):
@@ -98,6 +109,8 @@ class Findings:
 
     def _source_line(self, place: Place) -> str:
         if not place.line or place.line > len(self.lines) or "aws_credentials" in place.path:
+            return ""
+        if "PRIVATE KEY-----" in self.lines[place.line - 1]:
             return ""
         nearby = self.lines[max(0, place.line - 8) : place.line]
         if not place.path and any("aws_credentials" in line for line in nearby):

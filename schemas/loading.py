@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,6 +87,15 @@ def load_existing(path: str | os.PathLike[str], overrides: Overrides) -> Cluster
     if (broken or findings.failed("available_node_types")) and config.provider.type != "local":
         return replace(config, node_types={}, head_type="")  # the default types are not this cluster's
     return config
+
+
+def locate(path: str, problems: Sequence[Problem]) -> tuple[Problem, ...]:
+    """Gives their lines to the problems that only the account revealed. The file is read again, if there are any."""
+    findings = Findings()
+    if problems:
+        with contextlib.suppress(Unreadable):
+            _complete(_shape(parse(_read(path, findings), findings), ec2_schema(), Overrides(), findings), findings)
+    return tuple(map(findings.placed, problems))
 
 
 def _read(path: str | os.PathLike[str], findings: Findings) -> str:

@@ -16,6 +16,7 @@ _IGNORED_IN_PROVIDER = {
     "disable_node_updaters": ("Muster always sets up its nodes", "Remove it. To run nothing, empty the command lists."),
     "module": ("Muster loads no external providers", "Remove it."),
 }
+_IGNORED_IN_AUTH = {"ssh_public_key": ("the public key is derived from the private one", "Remove it.")}
 _ANY_PROVIDER = {"type", "disable_launch_config_check", "use_internal_ips", "coordinator_address"}
 _LOCAL_ONLY = {"head_ip", "external_head_ip", "worker_ips"}
 _AWS_ONLY_IN_TYPE = ("node_config", "instance_types", "spot_fallback", "disk_gb")
@@ -35,6 +36,7 @@ def tidy(document: Document, findings: Findings) -> None:
     provider = document.get("provider", {})
     _drop_ignored(document, (), _IGNORED, findings)
     _drop_ignored(provider, ("provider",), _IGNORED_IN_PROVIDER, findings)
+    _drop_ignored(document.get("auth", {}), ("auth",), _IGNORED_IN_AUTH, findings)
     if provider.get("type") in ("aws", "local", "embedded"):
         _drop_other_providers_keys(document, provider["type"], findings)
     for path, node_type in node_types(document):
@@ -80,6 +82,9 @@ def _tidy_node_config(node_type: Document, path: KeyPath, findings: Findings) ->
     for key in _SET_BY_EACH_LAUNCH:
         if config.pop(key, None) is not None:
             findings.no_effect((*path, key), "each launch sets it")
+    if is_spot(node_type) and config.get("InstanceInitiatedShutdownBehavior") == "stop":
+        del config["InstanceInitiatedShutdownBehavior"]
+        findings.no_effect((*path, "InstanceInitiatedShutdownBehavior"), "a spot node cannot be stopped")
     for key in [key for key, value in config.items() if value in ("", [], {})]:
         del config[key]
     if "SubnetId" in config:

@@ -14,7 +14,6 @@ from typing import Any
 from muster import constants as limit
 from muster.errors import CloudRefused, CloudUnavailable, NotReady
 from muster.providers.aws import codes, images, names
-from muster.providers.aws.instances import Fleet
 from muster.providers.aws.pacing import attempts
 from muster.providers.aws.recipes import HEAD, Surveyed
 from muster.providers.aws.session import Aws, Json, filters
@@ -84,18 +83,10 @@ def make_image(
         images.TAG_BAKED_FOR: images.digest_list([images.owner_of(config.name, one) for one in contents.supplies]),
     }
     aws = Aws(config.provider.region, config.provider.aws_credentials)
-    return create_image(aws, config.name, instance_id, {name: text for name, text in tags.items() if text}, waiting)
+    return _create_image(aws, config.name, instance_id, {name: text for name, text in tags.items() if text}, waiting)
 
 
-def image_tags(fleet: Fleet, instance_id: str, base_image: str, last_fingerprint: str, steps: int) -> dict[str, str]:
-    """A default image is recorded by its kind too, which outlasts its id."""
-    pins = images.pins_of(instance for instance in fleet.members() if instance.id == instance_id)
-    tags = {names.TAG_BASE_IMAGE: base_image, names.TAG_LAST_STEP: last_fingerprint, names.TAG_STEPS: str(steps)}
-    kind = next((kind for kind in images.DEFAULTS if pins.get(kind) == base_image), None)
-    return tags | ({names.TAG_BASE_KIND: kind} if kind else {})
-
-
-def create_image(
+def _create_image(
     aws: Aws, cluster: str, instance_id: str, tags: dict[str, str], waiting: Callable[[str], None]
 ) -> BakedImage:
     """EC2 reboots a running instance for this, so that its file systems are whole."""

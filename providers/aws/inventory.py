@@ -86,7 +86,7 @@ class Inventory:
         clusters = self.clusters()
         items = [item for cluster in clusters for item in cluster.garbage(now)]
         if images:
-            items += _collectable(self._unused_images({each.name for each in clusters if each.in_use(now)}), now)
+            items += self._unused_images({each.name for each in clusters if each.in_use(now)}, now)
         return items
 
     def remove(self, items: Sequence[Item]) -> Tidied:
@@ -118,9 +118,12 @@ class Inventory:
             return [_nothing_if_denied(refusal)]
         return each(look, sorted(roles | profiles))
 
-    def _unused_images(self, busy: set[str]) -> list[Item]:
+    def _unused_images(self, busy: set[str], now: float) -> list[Item]:
         """With the snapshots that a removal cut short has left without an image."""
         rows = baked.list_baked(self._aws)
+        # An image is found by its steps, so a cluster of another name may be launching from it.
+        members = instances.describe(self._aws, {"tag-key": TAG_CLUSTER, "instance-state-name": instances.NOT_ENDED})
+        needed = {row.get("ImageId") for row in members} | {row["ImageId"] for row in rows if row["State"] == "pending"}
         wanted = filters({f"tag:{names.TAG_FORMAT}": names.FORMAT})
         snapshots = self._aws.rows("ec2:DescribeSnapshots", "Snapshots", OwnerIds=["self"], Filters=wanted)
         items = []
@@ -130,13 +133,15 @@ class Inventory:
             item = leftovers.to_item("image", row, "ImageId", row.get("Name", ""))
             items.append(dataclasses.replace(item, snapshots=own, size_gb=baked.to_baked(row).size_gb))
         held = {snapshot for item in items for snapshot in item.snapshots}
-        items += [
+        loose = [
             leftovers.to_item("snapshot", row, "SnapshotId")
             for row in snapshots
             # A backup of a node's volume may have copied its tags; only a baked one has steps.
             if row["SnapshotId"] not in held and names.TAG_LAST_STEP in names.tags_of(row)
         ]
-        return [item for item in items if item.cluster not in busy]
+        return [
+            item for item in (*items, *_collectable(loose, now)) if item.cluster not in busy and item.id not in needed
+        ]
 
 
 def _collectable(items: Iterable[Item], now: float) -> list[Item]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from muster.constants import TAG_CLUSTER, TAG_ROLE
+from muster.constants import BAKE_SUFFIX, TAG_CLUSTER, TAG_ROLE
 from muster.model import Market, Role
 from muster.providers.aws import names
 from muster.providers.aws.recipes import HEAD, launched_types, uses_efa
@@ -28,6 +28,7 @@ class _Scope:
     region: str
     partition: str
     account: str = "*"
+    bakes: bool = False  # it also covers the cluster in which `bake` launches its nodes
 
     def ec2(self, *kinds: str) -> list[str]:
         """The account is open, since subnets and groups may be shared from another; images and snapshots name none."""
@@ -41,13 +42,26 @@ class _Scope:
         start = f"arn:{self.partition}:iam::{self.account}:{kind}"
         return [f"{start}/{names.role_name(self.cluster, self.region, role)}" for role in roles]
 
-    @property
-    def tagged(self) -> dict[str, str]:
-        return {f"aws:ResourceTag/{TAG_CLUSTER}": self.cluster}
+    def any_iam(self, kind: str) -> list[str]:
+        """Patterns for all that the cluster and its bakery may have. A name's digest is enough to tell its cluster."""
+        start = f"arn:{self.partition}:iam::{self.account}:{kind}/{names.PREFIX}"
+        return [f"{start}*-{names.digest(scope.cluster)}-{self.region}-*" for scope in (self, self.bakery)]
 
     @property
-    def tagging(self) -> dict[str, str]:
-        return {f"aws:RequestTag/{TAG_CLUSTER}": self.cluster}
+    def bakery(self) -> _Scope:
+        return _Scope(self.cluster + BAKE_SUFFIX, self.region, self.partition, self.account)
+
+    @property
+    def tagged(self) -> dict[str, Any]:
+        return {f"aws:ResourceTag/{TAG_CLUSTER}": self._clusters}
+
+    @property
+    def tagging(self) -> dict[str, Any]:
+        return {f"aws:RequestTag/{TAG_CLUSTER}": self._clusters}
+
+    @property
+    def _clusters(self) -> str | list[str]:
+        return [self.cluster, self.bakery.cluster] if self.bakes else self.cluster
 
 
 def trust_policy(partition: str) -> dict[str, Any]:
@@ -83,7 +97,7 @@ def head_policy(
 def user_policy(config: ClusterConfig) -> dict[str, Any]:
     """What every command on the laptop needs for this file."""
     region = config.provider.region
-    scope = _Scope(config.name, region, names.partition(region))
+    scope = _Scope(config.name, region, names.partition(region), bakes=True)
     kinds = list(launched_types(config).values())
     reads = ["Images", "Instances", "InstanceTypeOfferings", "InstanceTypes", "KeyPairs", "RouteTables"]
     reads += ["SecurityGroups", "Snapshots", "SpotPriceHistory", "Subnets", "Volumes"]
@@ -103,10 +117,25 @@ def user_policy(config: ClusterConfig) -> dict[str, Any]:
 
 
 def _compact(statements: list[Statement], scope: _Scope) -> list[Statement]:
-    """Join all that is allowed on the cluster's own resources: a managed policy holds only 6,144 characters."""
-    own = [one for one in statements if one.get("Condition") == {"StringEquals": scope.tagged}]
-    actions, resources = (sorted({name for one in own for name in one[key]}) for key in ("Action", "Resource"))
-    return [*(one for one in statements if one not in own), _allow("ChangeOwn", actions, resources, scope.tagged)]
+    """Join statements whose conditions are alike: a managed policy holds only 6,144 characters."""
+
+    def equals(one: Statement) -> dict[str, Any]:
+        condition = one.get("Condition", {})
+        return dict(condition["StringEquals"]) if list(condition) == ["StringEquals"] else {}
+
+    def joined(name: str, parts: list[Statement], condition: Mapping[str, Any]) -> Statement:
+        actions, resources = (sorted({name for one in parts for name in one[key]}) for key in ("Action", "Resource"))
+        return _allow(name, actions, resources, condition)
+
+    own, new = ([one for one in statements if equals(one) == tags] for tags in (scope.tagged, scope.tagging))
+    tagging = [one for one in statements if "ec2:CreateAction" in equals(one)]
+    creations = ["CreateImage", "CreateSecurityGroup", "ImportKeyPair", "RunInstances"]
+    return [
+        *(one for one in statements if one not in (*own, *new, *tagging)),
+        joined("Make", new, scope.tagging),
+        joined("TagAtCreation", tagging, {"ec2:CreateAction": creations}),
+        joined("ChangeOwn", own, scope.tagged),
+    ]
 
 
 def needs_worker_profile(config: ClusterConfig) -> bool:
@@ -209,24 +238,28 @@ def _roles(scope: _Scope, config: ClusterConfig) -> list[Statement]:
     kinds = launched_types(config)
     roles = [] if kinds[HEAD].node_config.get("IamInstanceProfile") else [Role.HEAD]
     roles += [Role.WORKER] if needs_worker_profile(config) else []
+    policies = sorted({*config.provider.head_policies, *config.provider.worker_policies})
+    bare = any(not kind.node_config.get("IamInstanceProfile") for kind in kinds.values())
+    baking = [Role.WORKER] if policies and bare else []
+    own_roles = scope.iam("role", *roles) + scope.bakery.iam("role", *baking)
     theirs = _unknown_roles(scope, list(kinds.values()))
-    seen = [f"arn:{scope.partition}:iam::*:instance-profile/*"] if theirs else scope.iam("instance-profile", *Role)
+    profiles = [f"arn:{scope.partition}:iam::*:instance-profile/*"] if theirs else scope.any_iam("instance-profile")
     statements = [
-        _allow("SeeRoles", ["iam:GetRole", "iam:GetInstanceProfile"], scope.iam("role", *Role) + seen),
-        *_passing(scope, scope.iam("role", *roles) + theirs),
+        _allow("SeeRoles", ["iam:GetRole", "iam:GetInstanceProfile"], scope.any_iam("role") + profiles),
+        *_passing(scope, own_roles + theirs),
     ]
-    if not roles:
+    if not own_roles:
         return statements
     actions = ["CreateRole", "TagRole", "DeleteRole", "GetRolePolicy", "PutRolePolicy", "DeleteRolePolicy"]
     actions += ["ListRolePolicies", "ListAttachedRolePolicies", "DetachRolePolicy"]
     actions += ["CreateInstanceProfile", "TagInstanceProfile", "DeleteInstanceProfile"]
     actions += ["AddRoleToInstanceProfile", "RemoveRoleFromInstanceProfile"]
-    own = scope.iam("role", *roles) + scope.iam("instance-profile", *roles)
+    own = own_roles + scope.iam("instance-profile", *roles) + scope.bakery.iam("instance-profile", *baking)
     statements.append(_allow("OwnRoles", [f"iam:{action}" for action in actions], own))
     if Role.HEAD in roles:
         statements.append(_allow("EquipHead", _ec2("AssociateIamInstanceProfile"), scope.ec2("instance"), scope.tagged))
-    if policies := sorted({*config.provider.head_policies, *config.provider.worker_policies}):
-        attach = _allow("AttachPolicies", ["iam:AttachRolePolicy"], scope.iam("role", *roles))
+    if policies:
+        attach = _allow("AttachPolicies", ["iam:AttachRolePolicy"], own_roles)
         statements.append(attach | {"Condition": {"ArnEquals": {"iam:PolicyARN": policies}}})
     return statements
 

@@ -14,7 +14,7 @@ from muster.providers.aws.cache import Cache, cache_file
 from muster.providers.aws.instances import Fleet
 from muster.providers.aws.pacing import finish, spawn
 from muster.providers.aws.session import Aws
-from muster.providers.base import BakedImage, Blueprint, LaunchOrder, Prices, Supply, Survey, Tidied
+from muster.providers.base import Blueprint, LaunchOrder, Prices, Supply, Survey, Tidied
 from muster.records import from_plain, to_plain
 from muster.schemas.config import ClusterConfig
 
@@ -134,11 +134,3 @@ class AwsProvider:
         new, self._new = self._new, set()
         own_lock = self._lease is not None and self._lease.held
         return tidy.tidy(self._aws, self._fleet, self._config.name, waiting, new, None if own_lock else self._state_dir)
-
-    def create_image(
-        self, instance_id: str, *, base_image: str, last_fingerprint: str, steps: int, waiting: Callable[[str], None]
-    ) -> BakedImage:
-        from muster.providers.aws import baking
-
-        tags = baking.image_tags(self._fleet, instance_id, base_image, last_fingerprint, steps)
-        return baking.create_image(self._aws, self._config.name, instance_id, tags, waiting)

@@ -61,8 +61,6 @@ def cloud(monkeypatch, tmp_path, clients):
             if action == "ec2:DescribeInstanceTypeOfferings":  # and takes seconds over this
                 pools = [(name, REGION + zone) for name in arguments["Filters"][0]["Values"] for zone in "ab"]
                 return {"InstanceTypeOfferings": [{"InstanceType": name, "Location": zone} for name, zone in pools]}
-            if action == "ec2:CreateImage":  # and cannot tag an image's snapshots
-                arguments = arguments | {"TagSpecifications": arguments["TagSpecifications"][:1]}
             return real_call(self, action, style, **arguments)
 
     def new_client(self, service, style):
@@ -281,29 +279,6 @@ def test_garbage_is_what_no_cluster_has_used_for_a_while(cloud):
     with provider.lock("me"):
         assert inventory.remove(garbage).removed == ()
     assert (len(inventory.remove(garbage).removed), remains()) == (3, {})
-
-
-def test_a_baked_image_outlives_its_cluster_and_its_base(cloud):
-    provider = cloud.provider()
-    base = up(provider).supplies[""].image
-    [head] = provider.list_instances()
-    image = provider.create_image(head.id, base_image=base, last_fingerprint="b", steps=2, waiting=lambda _: None)
-    assert [one["ResourceType"] for one in sent(cloud, "ec2:CreateImage")[0]["TagSpecifications"]] == [
-        "image",
-        "snapshot",
-    ]
-    down(provider)
-    cloud.current_image = register_image(cloud, "second")
-    provider = cloud.provider(config(top={"use_baked_image": True}))
-    blueprint = prepare(provider, chains={"": ["a", "x"], "cpu": ["a", "b", "c"]})
-    assert (blueprint.supplies[""].baked, blueprint.supplies["cpu"].baked, image.steps) == (None, image, 2)
-    launch(provider, blueprint)
-    assert sent(cloud, "ec2:RunInstances")[-1]["ImageId"] == image.id
-    down(provider)
-    inventory, later = Inventory(REGION), time.time() + 3600
-    assert (inventory.images(), inventory.garbage(later)) == ([image], [])
-    assert inventory.remove(inventory.garbage(later, images=True)).left == ()
-    assert inventory.images() == []
 
 
 def test_a_held_lock_names_its_holder(cloud):

@@ -10,6 +10,7 @@ class Knobs:
     stopping_s: float = 0.5  # how long an instance stays 'stopping'
     dying_s: float = 0.5  # how long an instance stays 'shutting-down'
     image_s: float = 1.0  # how long a new image stays 'pending'
+    image_release: float = 0  # another number moves the public SSM parameters to other images
     lag_s: float = 0.5  # how long the API denies that a new instance exists
     group_lag_s: float = 0  # the same for a new security group or key pair
     tag_lag_s: float = 0  # how long CreateTags takes to show

@@ -2,7 +2,8 @@
 
 import pytest
 
-from muster.schemas.loading import Overrides, check
+from muster.model import Problem
+from muster.schemas.loading import Overrides, check, locate
 from tests.schemas.files import AWS, EMBEDDED, LOCAL, checked, provider, typed
 
 
@@ -76,6 +77,8 @@ ERRORS = [
     (EMBEDDED + "docker: {image: i, container_name: c}", 2, "cannot run docker"),
 ]
 WARNINGS = [
+    (AWS + "auth: {ssh_public_key: absent.pub}", 2, "no_effect"),
+    (typed(ec2="InstanceMarketOptions: {MarketType: spot}, InstanceInitiatedShutdownBehavior: stop"), 5, "no_effect"),
     (typed("max_workers: 8"), 5, "max_cut_off"),
     (typed("max_workers: 1") + "min_workers: 2", 6, "max_cut_off"),
     (typed() + "min_workers: 1", 6, "floor_raises_minimum"),
@@ -190,3 +193,22 @@ def test_credentials_appear_in_no_result(text):
 def test_credentials_reach_the_config():
     cluster = checked(provider("aws_credentials: {aws_access_key_id: 0123}")).config
     assert cluster.provider.aws_credentials == {"aws_access_key_id": "0123"}
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "line"),
+    [
+        (typed(ec2="\n    ImageId: ami-1"), "available_node_types.w.node_config.ImageId", 6),
+        (typed(), "available_node_types.w.node_config.ImageId", 5),
+        (typed(ec2="\n    SubnetId: s").replace("  w:", "  a.b:"), "available_node_types.a.b.node_config.SubnetIds", 6),
+        (
+            AWS + "head_node:\n  InstanceType: m5.large\n  ImageId: ami-1",
+            "available_node_types.ray-legacy-head-node-type.node_config.ImageId",
+            4,
+        ),
+        (AWS, "available_node_types.ray.head.default.node_config.InstanceType", None),
+    ],
+)
+def test_a_problem_that_the_account_reveals_is_given_its_line(text, path, line):
+    (problem,) = locate(checked(text).file, [Problem("error", "code", path, "message")])
+    assert problem.line == line

@@ -97,5 +97,5 @@ class Api:
             refuse_if(not self.knobs.prices, "AccessDeniedException", "no price list")  # as for many real users
             return wire.json_reply(prices.products(call))
         if call.service == "ssm" and images.asks_for_public_parameters(call):
-            return wire.json_reply(images.public_parameters(call))
+            return wire.json_reply(images.public_parameters(call, self.knobs.image_release))
         return wire.forward(call)

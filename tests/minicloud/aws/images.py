@@ -30,21 +30,21 @@ def asks_for_public_parameters(call):
     return call.action in ("GetParameter", "GetParameters") and all(name.startswith("/aws/service/") for name in names)
 
 
-def public_parameters(call):
+def public_parameters(call, release):
     names = call.params.get("Names") or [call.params["Name"]]
-    found = [
-        {"Name": n, "Type": "String", "Value": _resolve(call.region, n)} for n in names if _resolve(call.region, n)
-    ]
+    values = {name: _resolve(call.region, name, release) for name in names}
+    found = [{"Name": name, "Type": "String", "Value": value} for name, value in values.items() if value]
     if call.action == "GetParameters":
         return {"Parameters": found, "InvalidParameters": [n for n in names if not _resolve(call.region, n)]}
     refuse_if(not found, "ParameterNotFound", f"Parameter {names[0]} not found.")
     return {"Parameter": found[0]}
 
 
-def _resolve(region, name):
+def _resolve(region, name, release=0):
     if not PUBLIC_PARAMETER.fullmatch(name):
         return None
-    return (ARM_PREFIX if "arm64" in name else "ami-0086") + hashlib.sha1(f"{region}{name}".encode()).hexdigest()[:13]
+    digest = hashlib.sha1(f"{region}{name}{release or ''}".encode()).hexdigest()
+    return (ARM_PREFIX if "arm64" in name else "ami-0086") + digest[:13]
 
 
 def conjure(region, image_id):

@@ -1,0 +1,88 @@
+"""Which images `bake` makes, on what nodes, and which of them a launch finds."""
+
+import pytest
+
+from muster.cluster.bake_jobs import choose_jobs
+from muster.cluster.inspection import build_recipes
+from muster.model import Market
+from muster.providers.aws import baking, images, names
+from muster.providers.aws.recipes import Image
+from muster.providers.base import Offering, Supply
+from muster.updater.files.digests import MountDigests
+from tests.schemas.files import config, typed
+
+OFFERINGS = (Offering("m5.large", "us-west-2a", Market.ON_DEMAND),)
+NO_DEFAULTS = "engine: none\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def jobs(text, **worker):
+    cluster = config(typed() + NO_DEFAULTS + text)
+    plain = {"image": "ami-1", "disk_gb": 50}
+    supplies = {"": Supply(OFFERINGS, {}, **plain), "w": Supply(OFFERINGS, {}, **plain | worker)}
+    chosen = choose_jobs(cluster, build_recipes(cluster, MountDigests({}, (), {}, "")), supplies)
+    return [(job.label, job.node_type, job.contents.steps) for job in chosen]
+
+
+@pytest.mark.parametrize(
+    ("text", "worker", "expected"),
+    [
+        ("setup_commands: [a, b]", {}, [("the head and w", "h", 2)]),
+        ("setup_commands: [a]", {"disk_gb": 20}, [("the head and w", "w", 1)]),
+        ("setup_commands: [a]", {"image": "ami-2"}, [("the head", "h", 1), ("w", "w", 1)]),
+        ("setup_commands: [a]", {"image_fit": "x"}, [("the head", "h", 1), ("w", "w", 1)]),
+        ("setup_commands: [a]\nhead_setup_commands: [b]", {}, [("the head", "h", 2), ("w", "w", 1)]),
+        ("setup_commands: [a, ping $RAY_HEAD_IP, b]", {}, [("the head and w", "h", 1)]),
+        ("setup_commands: [a, echo $MUSTER_NODE_ROLE]", {}, [("the head and w", "h", 1)]),
+        ("setup_commands: [a]\nhead_setup_commands: [ray start --head]", {}, [("the head and w", "h", 1)]),
+        ("setup_commands: [a]\ncluster_synced_files: [/x]", {}, [("the head", "h", 1)]),
+        ("", {"image": "ami-2"}, [("the head", "h", 0)]),
+    ],
+)
+def test_the_images_that_a_file_needs(text, worker, expected):
+    assert jobs(text, **worker) == expected
+
+
+def test_a_bake_node_is_within_reach_and_takes_nothing_of_a_running_node():
+    disk = "BlockDeviceMappings: [{DeviceName: /dev/sdf, Ebs: {VolumeSize: 9, DeleteOnTermination: false}}]"
+    text = typed(ec2=f"SubnetIds: [private], DisableApiTermination: true, {disk}").replace(
+        "m5.large}, }", "m5.large, SubnetIds: [public], PrivateIpAddress: 10.0.0.5, Placement: {GroupName: g}}}"
+    )
+    assert baking.bakery(config(text)).node_types["w"].node_config == {
+        "InstanceType": "m5.large",
+        "SubnetIds": ["public"],
+        "InstanceInitiatedShutdownBehavior": "terminate",
+        "BlockDeviceMappings": [{"DeviceName": "/dev/sdf", "Ebs": {"VolumeSize": 9, "DeleteOnTermination": True}}],
+    }
+    assert "PrivateIpAddress" not in baking.bakery(config(text)).node_types["h"].node_config
+
+
+def image(image_id, chain, created):
+    tags = {
+        names.TAG_BASE_IMAGE: "ami-1",
+        names.TAG_LAST_STEP: chain[-1],
+        names.TAG_CREATED: str(created),
+        images.TAG_CHAIN: images.digest_list(chain),
+        images.TAG_BAKED_FOR: images.digest_list(["demo/w"]),
+    }
+    return {"ImageId": image_id, "State": "available", "Tags": names.tag_list(tags)}
+
+
+@pytest.mark.parametrize(
+    ("chain", "owner", "expected"),
+    [
+        ("abcd", "other/w", "long"),
+        ("abx", "demo/w", "long"),
+        ("abx", "other/w", "short"),
+        ("abx", "demo/", "short"),
+        ("ax", "demo/w", "short"),
+        ("x", "demo/w", None),
+    ],
+)
+def test_an_image_with_other_steps_serves_only_those_it_was_baked_for(chain, owner, expected):
+    found = images.best_baked([image("short", "a", 1), image("long", "abc", 2)], Image("ami-1"), list(chain), owner)
+    assert (found and found["ImageId"]) == expected
