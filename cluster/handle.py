@@ -21,6 +21,7 @@ from muster.updater.transport.base import Transport
 if TYPE_CHECKING:
     from muster.providers.base import Account
     from muster.updater.transport.keys import LoginKey
+    from muster.updater.transport.ssh import SshTarget
 
 AskPassphrase = Callable[[str], str]
 
@@ -148,8 +149,14 @@ class Handle:
             proxy_command=None if via else self.config.auth.ssh_proxy_command,
             trust_first_use=self.config.provider.type == "local",
         )
-        transport = connect(target, via=via, timeout=timeout, dial_timeout=dial_timeout)
-        if not pinned:
+        try:
+            transport = connect(target, via=via, timeout=timeout, dial_timeout=dial_timeout)
+        except Unreachable as error:
+            if not (pinned and target.trust_first_use and error.obstacle is Obstacle.HOST_KEY_CHANGED):
+                raise
+            target = _vouched_for(target, error)
+            transport = connect(target, via=via, timeout=timeout, dial_timeout=dial_timeout)
+        if not pinned or (target.trust_first_use and transport.host_key != instance.host_key):
             self.provider.record_host_key(instance.id, transport.host_key, keep_boot_key=False)
             instance = dataclasses.replace(instance, host_key=transport.host_key)
         return Link(instance, transport)
@@ -220,6 +227,19 @@ class Handle:
                 code="no_key",
             )
         return load_login_key(str(path), self._ask_passphrase)
+
+
+def _vouched_for(target: SshTarget, refusal: Unreachable) -> SshTarget:
+    """An existing host cannot be replaced, so the user's own known_hosts is how a new key is accepted."""
+    from muster.updater.transport.known_hosts import known_host_keys
+
+    if not known_host_keys(target.host, target.port)[0]:
+        refusal.hint = (
+            "Someone may be intercepting the connection, so nothing was sent. If the change is yours, "
+            f"log in once with `ssh {target.user}@{target.host}`: Muster accepts the key in ~/.ssh/known_hosts."
+        )
+        raise refusal
+    return dataclasses.replace(target, host_keys=())
 
 
 def _no_address(instance: Instance) -> NotReady:

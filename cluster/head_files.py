@@ -18,6 +18,10 @@ from muster.updater.transport.base import Transport
 
 T = TypeVar("T")
 
+# Exists while the head's mounts may differ from those of its spec: after `rsync-up`, or an `up` that was cut short.
+_TOUCHED_FILE = f"{MONITOR_DIR}/mounts-touched"
+FORGET_TOUCHES = f"rm -f {_TOUCHED_FILE} {protocol.SYNC_FILE}"
+
 _DIVIDER = "--muster-file--"
 _RECEIVE = """\
 import os, sys
@@ -40,6 +44,10 @@ class HeadView:
     secrets: Secrets | None = None
     held: Held | None = None
     run_script: str = ""
+    mounts_touched: bool = False
+
+    def has_files(self, digest: str) -> bool:
+        return self.spec is not None and self.spec.files_digest == digest and not self.mounts_touched
 
     @property
     def bulletin_age_s(self) -> float | None:
@@ -57,7 +65,9 @@ def read_progress(transport: Transport) -> HeadView:
 
 def read_all(transport: Transport) -> HeadView:
     paths = [REPORT_FILE, protocol.BULLETIN_FILE, protocol.SPEC_FILE, protocol.SECRETS_FILE, protocol.HELD_FILE]
-    now, (report, bulletin, spec, secrets, held, script) = _read(transport, [*paths, protocol.RUN_FILE])
+    now, (report, bulletin, spec, secrets, held, script, touched) = _read(
+        transport, [*paths, protocol.RUN_FILE, _TOUCHED_FILE]
+    )
     view = HeadView(
         now,
         _parse(NodeReport, report),
@@ -66,6 +76,7 @@ def read_all(transport: Transport) -> HeadView:
         _parse(Secrets, secrets),
         _parse(Held, held),
         script.decode(errors="replace"),
+        bool(touched),
     )
     if view.spec and view.spec.version > protocol.FORMAT_VERSION:
         raise MusterError("A newer Muster manages this cluster.", "Upgrade Muster on this machine.", code="too_old")
@@ -81,6 +92,10 @@ def write(transport: Transport, files: Mapping[str, bytes], *, first: str = "", 
     if done.exit_code:
         detail = done.stderr.decode(errors="replace").strip()
         raise MusterError("Could not write Muster's files on the head.", "Check that its disk has room.", detail=detail)
+
+
+def touch_mounts(transport: Transport) -> None:
+    transport.run(f"echo yes >{_TOUCHED_FILE}")
 
 
 def read_tail(transport: Transport, paths: Sequence[str], lines: int) -> str:

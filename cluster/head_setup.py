@@ -80,8 +80,8 @@ def hand_over(
 
     secrets = _secrets(handle, view)
     continues = view.spec is not None and before.progress is not Progress.EMPTY and not running_s
-    if not view.spec or view.spec.files_digest != facts.digests.total or rollout.rerun_tokens:
-        _push(handle, head)
+    if not view.has_files(facts.digests.total) or rollout.rerun_tokens:
+        _push(handle, head, view)
     spec = Spec(
         attempt=uuid.uuid4().hex,
         config=dataclasses.replace(config, provider=dataclasses.replace(config.provider, aws_credentials={})),
@@ -104,8 +104,9 @@ def hand_over(
         pinned = {host.id: host for host in admitted}
         spec = dataclasses.replace(spec, hosts=admitted, handed=tuple(pinned[worker.id] for worker in workers))
     files = {protocol.SECRETS_FILE: records.dumps(secrets), protocol.SPEC_FILE: records.dumps(spec)}
+    tidy = head_files.FORGET_TOUCHES
     stale = "" if continues else f"rm -f {protocol.END_FILE} {protocol.HELD_FILE} {protocol.BULLETIN_FILE}"
-    head.call(lambda transport: head_files.write(transport, files, first=stale))
+    head.call(lambda transport: head_files.write(transport, files, first=stale, then=tidy))
 
     def start_monitor() -> None:
         installing.result()
@@ -125,8 +126,10 @@ def _install(head: HeadLink, view: HeadView, *, embedded: bool) -> None:
         head.call(lambda transport: monitor_install.install(transport, embedded=embedded))
 
 
-def _push(handle: Handle, head: HeadLink) -> None:
+def _push(handle: Handle, head: HeadLink, view: HeadView) -> None:
     rules, in_container = handle.config.files, handle.config.head_commands.docker is not None
+    if rules.mounts and view.spec:
+        head.call(head_files.touch_mounts)
     if rules.mounts:
         head.call(lambda transport: push_mounts(transport, rules, in_container=in_container, report=handle.report))
 

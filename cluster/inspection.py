@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from muster.autoscaler.engines.wiring import adapt_commands, engine_port
 from muster.autoscaler.monitor.protocol import Secrets
@@ -19,6 +19,7 @@ from muster.errors import NotReady, Obstacle, Unreachable
 from muster.model import Instance, Role
 from muster.providers.base import Prices, Survey
 from muster.schemas.config import ClusterConfig
+from muster.schemas.loading import locate
 from muster.updater.client import Agent
 from muster.updater.files.digests import MountDigests, digest_mounts
 from muster.updater.plan import Recipe
@@ -71,6 +72,7 @@ def inspect(handle: Handle) -> Facts:
     visit = in_background(lambda: _visit(handle, head))
     chains = {name: setup_chain(recipe) for name, recipe in recipes.items()}
     survey = handle.provider.survey(instances, chains, own_key=not config.auth.ssh_private_key)
+    survey = replace(survey, problems=locate(handle.file, survey.problems))
     pricing = in_background(lambda: handle.provider.prices(survey.supplies))
     link, view, engine_dead = outcome(visit)
     secrets = (view and view.secrets) or handle.store.known_secrets()

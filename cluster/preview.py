@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from muster.autoscaler.monitor.protocol import Rollout, Spec
+from muster.autoscaler.monitor.protocol import Rollout, Secrets, Spec
 from muster.autoscaler.node_plans import head_plan
 from muster.autoscaler.orders import HEAD_SUPPLY, offering_price, resources_of
 from muster.autoscaler.progress import first_line
@@ -139,6 +139,8 @@ def _machine_changes(intent: Intent) -> Iterator[Change]:
 
 
 def _first_setup(facts: Facts, intent: Intent) -> Iterator[Change]:
+    if intent.old_heads and intent.head is None and (staying := _staying(facts, intent)):
+        yield Change("restart", f"{_engine(facts)} on {_by_type(staying)}, for the new head")
     if intent.head is not None:
         yield Change("run", "initialization and start commands, and any setup step that changed")
         return
@@ -153,66 +155,71 @@ def _first_setup(facts: Facts, intent: Intent) -> Iterator[Change]:
 
 
 def _updates(facts: Facts, intent: Intent) -> Iterator[Change]:
-    view, config = facts.view, facts.config
+    view = facts.view
     if view is None or view.spec is None or view.secrets is None:
         yield Change("run", "whatever the head and the workers have not finished")
         return
-    before = view.spec
-    if before.files_digest != facts.digests.total and facts.digests.files:
-        yield Change("copy", "the mounted files that changed, to every node")
-    recipe = facts.recipes[HEAD_SUPPLY]
-    spec = dataclasses.replace(
-        before, config=config, rollout=intent.rollout, head_resources=facts.survey.head_resources
-    )
-    pending = preview(head_plan(spec, view.secrets, recipe), view.report)
-    yield from _step_changes(_place(HEAD_SUPPLY), recipe, pending)
-    restarts = any(step.phase is Phase.START for step in pending)
-    restarting = []
-    staying = [i for i in facts.instances if i.alive and i.role is Role.WORKER and i not in intent.outdated]
-    for name in sorted({i.node_type for i in staying} & {*facts.recipes}):
-        steps = _worker_steps(facts.recipes[name], _finished(view, before, name), intent.rollout)
-        yield from _step_changes(_place(name), facts.recipes[name], steps)
-        rewired = intent.rollout.restart and _wiring(config, name) != _wiring(before.config, name)
-        if rewired or any(step.phase is Phase.START for step in steps):
-            restarting.append(_place(name))
-    yield from _restart(facts, restarts, restarting)
-    if not intent.rollout.restart and not restarts and _setup_steps(pending):
-        yield Change("skip", "the restart, which the next `up` without --no-restart makes")
+    changes = list(_node_updates(facts, intent, view, view.spec, view.secrets))
+    yield from changes
     if view.live_bulletin is None:
         yield Change("restart", f"{_MONITOR} which is not running")
-    elif before.code != code_digest():
+    elif view.spec.code != code_digest():
         yield Change("restart", f"{_MONITOR} as this version of Muster; the nodes are not disturbed")
-    elif _settings(before.config) != _settings(config):
+    elif _settings(view.spec.config) != _settings(facts.config) and all(c.action != "run" for c in changes):
         yield Change("copy", "the changed cluster file, to the monitor")
 
 
-def _restart(facts: Facts, head: bool, workers: Sequence[str]) -> Iterator[Change]:
-    engine = "Ray" if facts.config.engine == "ray" else "the start commands"
-    if facts.engine_dead:
+def _node_updates(facts: Facts, intent: Intent, view: HeadView, before: Spec, secrets: Secrets) -> Iterator[Change]:
+    config, rollout = facts.config, intent.rollout
+    if not view.has_files(facts.digests.total) and facts.digests.files:
+        yield Change("copy", "the mounted files that changed, to every node")
+    spec = dataclasses.replace(before, config=config, rollout=rollout, head_resources=facts.survey.head_resources)
+    pending = {HEAD_SUPPLY: list(preview(head_plan(spec, secrets, facts.recipes[HEAD_SUPPLY]), view.report))}
+    for name in sorted({worker.node_type for worker in _staying(facts, intent)} & {*facts.recipes}):
+        rewired = _wiring(config, name) != _wiring(before.config, name)
+        pending[name] = _worker_steps(facts.recipes[name], _finished(view, before, name), rollout, rewired)
+    for name, steps in pending.items():
+        yield from _step_changes(_place(name), facts.recipes[name], steps)
+    restarting = [name for name, steps in pending.items() if any(step.phase is Phase.START for step in steps)]
+    yield from _restart(facts, restarting)
+    if not rollout.restart and any(_setup_steps(steps) for name, steps in pending.items() if name not in restarting):
+        yield Change("skip", "the restart, which the next `up` without --no-restart makes")
+
+
+def _staying(facts: Facts, intent: Intent) -> list[Instance]:
+    return [i for i in facts.instances if i.alive and i.role is Role.WORKER and i not in intent.outdated]
+
+
+def _restart(facts: Facts, supplies: Sequence[str]) -> Iterator[Change]:
+    if facts.engine_dead and HEAD_SUPPLY in supplies:
         yield Change("restart", "Ray, which is not running on the head")
-    elif head and facts.config.engine == "ray":
+    elif HEAD_SUPPLY in supplies and facts.config.engine == "ray":
         yield Change("restart", "Ray on every node. Work that is running will be lost.")
-    elif head or workers:
-        places = " and ".join(["the head"] * head + list(workers))
-        yield Change("restart", f"{engine} on {places}. Work that is running there will be lost.")
+    elif supplies:
+        places = " and ".join(map(_place, supplies))
+        yield Change("restart", f"{_engine(facts)} on {places}. Work that is running there will be lost.")
+
+
+def _engine(facts: Facts) -> str:
+    return "Ray" if facts.config.engine == "ray" else "the start commands"
 
 
 def _finished(view: HeadView, before: Spec, name: str) -> set[str]:
     """The steps that every worker of a type has done. Without a monitor to say, those that it was last given."""
-    reported = view.live_bulletin and getattr(view.live_bulletin, "finished", {}).get(name)
+    reported = view.live_bulletin and view.live_bulletin.finished.get(name)
     if reported:
         return set.intersection(*map(set, reported))
     return {step.fingerprint for step in before.recipes.get(name, Recipe()).steps}
 
 
-def _worker_steps(recipe: Recipe, done: set[str], rollout: Rollout) -> list[PlannedStep]:
+def _worker_steps(recipe: Recipe, done: set[str], rollout: Rollout, rewired: bool) -> list[PlannedStep]:
     setup = [
         step
         for step in _setup_steps(recipe.steps)
         if rollout.setup and (rollout.rerun_tokens or step.fingerprint not in done)
     ]
     start = [step for step in recipe.steps if step.phase is Phase.START]
-    due = setup or rollout.restart_tokens or any(step.fingerprint not in done for step in start)
+    due = setup or rewired or rollout.restart_tokens or any(step.fingerprint not in done for step in start)
     # The engine ends with its container, whatever the flags say.
     new_container = any(step.phase is Phase.CONTAINER and step.fingerprint not in done for step in setup)
     return setup + (start if new_container or (rollout.restart and due) else [])

@@ -45,7 +45,8 @@ def booting_rows(instances: Sequence[Instance]) -> NodeRows:
 def error_for(failure: Failure, role: str) -> MusterError:
     if failure.code == "launch_refused":
         return CloudRefused(failure.message, failure.hint, code="no_capacity")
-    message = f"{role.capitalize()} {failure.node} ({failure.type}): {failure.message}"
+    of_type = "" if role == Role.HEAD else f" ({failure.type})"
+    message = f"{role.capitalize()} {failure.node}{of_type}: {failure.message}"
     kind = NotReady if failure.code == "unreachable" else HeadFailed if role == Role.HEAD else StepFailed
     whole_command = f"$ {failure.command}\n" if "\n" in failure.command.strip() else ""
     return kind(message, failure.hint, code=failure.code, detail=whole_command + failure.output)

@@ -131,5 +131,9 @@ def _particulars(node: NodeStatus) -> list[RenderableType]:
     ]
     if node.disk_used_fraction is not None:
         usage.append(f"disk {node.disk_used_fraction:.0%}")
-    doing = [node.reason, node.activity, node.kept_by and f"kept by: {node.kept_by}"]
+    doing = [
+        node.reason,
+        "" if node.activity in node.kept_by else node.activity,
+        node.kept_by and f"kept by: {node.kept_by}",
+    ]
     return [indented(dim(" · ".join(filter(None, parts))), 6) for parts in (usage, doing) if any(parts)]

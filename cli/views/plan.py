@@ -30,7 +30,7 @@ ACTION_COLORS = {
 
 
 def plan_view(plan: UpPlan) -> RenderableType:
-    title = heading(plan.cluster, joined([plan.provider, plan.region]).plain)
+    title = heading(plan.cluster, joined([plan.provider if plan.provider != plan.cluster else "", plan.region]).plain)
     changes = changes_view(plan.changes) if plan.changes else indented(dim("Nothing has changed."))
     notes = [heading("Notes"), indented(labelled([(dim("-"), note) for note in plan.notes], gap=1))]
     return stacked(
@@ -50,7 +50,8 @@ def changes_view(changes: Sequence[Change]) -> RenderableType:
 
 def _types(types: Sequence[TypeRow]) -> list[RenderableType]:
     running = any(row.running for row in types)
-    titles: list[Cell] = [dim(title) for title in ("", "machine", "nodes", "running" if running else "", "each")]
+    machine = "machine" if any(row.instance_type for row in types) else ""
+    titles: list[Cell] = [dim(title) for title in ("", machine, "nodes", "running" if running else "", "each")]
     header, *rows = aligned([titles, *(_type_row(row, running) for row in types)], right=[2, 3, 4])
     if header.plain.startswith(" " * len("Node types  ")):
         header = Text.assemble(heading("Node types"), header[len("Node types") :])
@@ -92,7 +93,7 @@ def up_summary(result: UpResult, file: ClusterFile) -> RenderableType:
         words.hourly(result.cost_per_hour) if result.cost_per_hour is not None else "cost unknown",
     ]
     title = Text.assemble(("✓ ", "green"), cell(f"{result.cluster} is up", "bold"), "  ", joined(facts))
-    phases = ", ".join(f"{name} {words.duration(took)}" for name, took in result.phases.items() if took >= 0.5)
+    phases = ", ".join(f"{name} {words.duration(took)}" for name, took in result.phases.items() if took > 0.5)
     rows: list[tuple[Cell, RenderableType]] = [
         (dim("took"), joined([words.duration(result.total_s), dim(phases and f"({phases})")], " "))
     ]

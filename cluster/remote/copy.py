@@ -10,6 +10,7 @@ from pathlib import Path
 
 from muster import records
 from muster.autoscaler.monitor.protocol import BULLETIN_FILE, SYNC_FILE, Bulletin
+from muster.cluster import head_files
 from muster.cluster.handle import Handle, Link
 from muster.cluster.remote.everywhere import Outcome, on_each, running_nodes
 from muster.constants import MONITOR_START_DEADLINE_S, SYNC_DEADLINE_S, SYNC_POLL_S, UPLOADS_AT_ONCE
@@ -59,6 +60,7 @@ def send_mounts(handle: Handle) -> None:
         _check_source(source)
     with handle.reach() as head:
         in_container = handle.docker_for(head.instance) is not None
+        head_files.touch_mounts(head.transport)
         sync.push_mounts(head.transport, rules, in_container=in_container, report=handle.report)
         word = os.urandom(8).hex()
         done = head.transport.run(f"echo {word} >{SYNC_FILE}.{word} && mv {SYNC_FILE}.{word} {SYNC_FILE}")

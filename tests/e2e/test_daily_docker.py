@@ -1,0 +1,75 @@
+"""Real Ray in real containers."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.e2e.daily import FETCH, PLAIN, QUICK, Project, Terminal, mark
+from tests.e2e.harness import MUSTER, wait_for
+
+SESSION = "readlink /tmp/ray/session_latest"
+
+
+@pytest.fixture(scope="module")
+def project(make_module_cloud):
+    project = Project(
+        make_module_cloud(**QUICK, docker=1),
+        {**PLAIN, "engine": "ray"},
+        docker={"image": "minicloud/ray:latest", "container_name": "box", "run_options": ["-e FLAVOUR=plain"]},
+        file_mounts={"~/conf/one.txt": "./one.txt"},
+        cluster_synced_files=["~/made"],
+        setup_commands=[mark("setup")],
+        head_setup_commands=["echo by the head >~/made"],
+        worker_setup_commands=["cp ~/made ~/seen"],
+    )
+    project.write("one.txt", "one")
+    project.up()
+    return project
+
+
+def inside(project, command):
+    return [project.on(node, f"sudo docker exec box sh -c 'cd; {command}'") for node in project.ids()]
+
+
+def test_commands_and_copies_go_inside(project):
+    assert project.run("exec", "whoami; cat conf/one.txt").stdout == "ray\none"
+    assert project.run("exec", "--node", project.worker, "cat seen").stdout == "by the head\n"
+    assert project.run("exec", "--run-env", "host", "whoami").stdout == "ubuntu\n"
+    project.run("rsync-down", "~/made", "fetched")
+    assert (project.cloud.cwd / "fetched").read_text() == "by the head\n"
+    terminal = Terminal(project.cloud)
+    terminal.type(f"{MUSTER} attach cluster.yaml; echo left with $?")
+    terminal.expect("ray@")
+    terminal.type("exit 4")
+    terminal.expect("left with 4")
+    terminal.close()
+
+
+def test_the_dashboard_gives_its_token(project):
+    tunnel = project.spawn("dashboard")
+    token = inside(project, "cat .ray/auth_token")[0]
+    wait_for(lambda: token in tunnel.stdout + tunnel.stderr)
+    assert "html" in project.cloud.run([sys.executable, "-c", FETCH, "http://127.0.0.1:8265/"]).stdout
+    tunnel.send_signal(signal.SIGINT)
+    tunnel.wait()
+
+
+def test_an_edited_file_shows_inside_and_ray_runs_on(project):
+    session = inside(project, SESSION)
+    project.write("one.txt", "edited")
+    assert "restart Ray" not in project.up().said
+    assert (inside(project, "cat conf/one.txt"), inside(project, SESSION)) == (["edited"] * 2, session)
+
+
+def test_an_image_that_cannot_be_pulled_costs_nothing(project, monkeypatch):
+    session = inside(project, SESSION)
+    monkeypatch.setitem(project.file["docker"], "image", "minicloud/ray:absent")
+    assert project.up(check=False).returncode == 1
+    assert inside(project, SESSION) == session
+
+
+def test_changed_options_replace_the_container_even_with_no_restart(project):
+    project.file["docker"]["run_options"] = ["-e FLAVOUR=new"]
+    assert "restart Ray on every node" in project.up("--no-restart").said
+    assert inside(project, "echo $FLAVOUR; cat ran") == ["new\nsetup"] * 2
