@@ -24,8 +24,8 @@ class NoEngine:
         with self._lock:
             self._activity = {key: _activity(node) for key, node in nodes.items()}
             self._idle_since = {key: self._idle_since.get(key, now) for key in nodes if not self._activity[key]}
-            self._dead |= self._draining & self._idle_since.keys()
-            self._draining -= self._dead
+            self._dead = (self._dead | (self._draining & self._idle_since.keys())) & nodes.keys()
+            self._draining = (self._draining - self._dead) & nodes.keys()
             members = tuple(self._member(key, node, now) for key, node in nodes.items() if key not in self._dead)
             return Snapshot(session="none", members=members, dead=frozenset(self._dead))
 

@@ -92,7 +92,10 @@ def remove_idle(fleet: Fleet, needed: Mapping[str, str], headroom: Mapping[str, 
         else:
             expired.append(node)
     floors = {name: _floor(fleet, name, headroom.get(name, 0)) for name in fleet.kinds}
-    above_minimum = fleet.sizes.total() - fleet.policy.min_workers
+    # A type below its own floor will take the place of a node that only fills the cluster's.
+    open_kinds = [kind for kind in fleet.kinds.values() if not kind.blocked]
+    owed = sum(max(0, fleet.floor(kind) - fleet.sizes[kind.name]) for kind in open_kinds)
+    above_minimum = fleet.sizes.total() + owed - fleet.policy.min_workers
     minimum = f"the cluster's min_workers ({fleet.policy.min_workers})"
     # The dearest go first, so that the cheapest are left to fill the cluster's minimum.
     for node in sorted(expired, key=lambda node: (-fleet.costs[node.kind], -node.idle_s, node.id)):

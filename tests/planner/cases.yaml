@@ -240,3 +240,8 @@
   policy: {max_workers: 3}
   nodes: [{kind: small, idle_s: 1, count: 2}, {kind: gpu, idle_s: 1}]
   gangs: [[PACK, 4, {GPU: 1}]]
+- name: a node that only fills the cluster's floor makes way for a type's own
+  kinds: {small: {}, large: {min_workers: 1}}
+  policy: {min_workers: 2, max_workers: 2}
+  nodes: [{kind: small, idle_s: 999, count: 2}]
+  remove: {small: 1}

@@ -49,13 +49,14 @@ class _Build:
         libraries, tools = os.path.join(self._folder, "lib"), os.path.join(self._folder, "tools")
         for unfinished in (libraries, tools):
             shutil.rmtree(unfinished, ignore_errors=True)
-        pip = os.path.join(pip_wheel.find(sys.version_info[:2]), "pip")
         into = ["install", "--quiet", "--only-binary", ":all:", "--target"]
-        self._succeeds([sys.executable, pip, *into, tools, "--no-deps", "--no-compile", "uv"])
+        self._succeeds(
+            [*_pip(sys.executable), *into, tools, "--no-deps", "--no-compile", "--ignore-requires-python", "uv"]
+        )
         uv = os.path.join(tools, "bin", "uv")
         python = _find_python() or self._get_python(uv)
         installed = self._succeeds([uv, "pip", *into, libraries, "--python", python, *_uv_sources(), *requirements])
-        if not installed and not self._succeeds([python, pip, *into, libraries, "--upgrade", *requirements]):
+        if not installed and not self._succeeds([*_pip(python), *into, libraries, "--upgrade", *requirements]):
             raise AgentError("The monitor's libraries could not be installed from this node's index:\n" + self._output)
         for scratch in (tools, self._env["UV_CACHE_DIR"]):
             shutil.rmtree(scratch, ignore_errors=True)
@@ -84,6 +85,12 @@ class _Build:
         if done.returncode:
             self._output = pip_wheel.without_password(done.stdout.decode("utf-8", "replace")[-1500:])
         return done.returncode == 0
+
+
+def _pip(python: str) -> List[str]:
+    """A pip that is new enough for one Python may be too new, or too old, for another."""
+    version = subprocess.check_output([python, "-I", "-S", "-c", "import sys; print(*sys.version_info[:2])"])
+    return [python, os.path.join(pip_wheel.find(tuple(map(int, version.split()))), "pip")]
 
 
 def _find_python(more_places: Sequence[str] = ()) -> Optional[str]:
