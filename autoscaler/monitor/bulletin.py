@@ -11,7 +11,6 @@ from muster.autoscaler.monitor.outlook import Outlook
 from muster.autoscaler.monitor.protocol import Bulletin
 from muster.autoscaler.monitor.worker import Worker
 from muster.autoscaler.monitor.world import World
-from muster.autoscaler.orders import instance_price
 from muster.autoscaler.progress import describe_step, node_status, step_failure, step_state
 from muster.autoscaler.snapshot import Demand, Member
 from muster.model import (
@@ -138,7 +137,10 @@ def _head(world: World) -> NodeStatus:
     elif member and (world.snapshot_at or 0.0) >= world.head_done_at:
         state, reason = NodeState.READY, ""
     elif world.now - world.head_done_at < limit.JOIN_DEADLINE_S and not world.head_joined:
-        state, reason = NodeState.STARTING, "waiting for Ray to answer"
+        state, reason = (
+            NodeState.STARTING,
+            "waiting for Ray to answer" if world.spec.config.engine == "ray" else "joining",
+        )
     else:
         state, reason = NodeState.FAILED, world.engine_error or "Ray answers, but the head's own node has left it"
     return node_status(
@@ -146,7 +148,7 @@ def _head(world: World) -> NodeStatus:
         state,
         reason,
         since=world.head_done_at if state is NodeState.READY else world.spec.started_at,
-        price_per_hour=instance_price(world.spec.config, instance, world.prices),
+        price_per_hour=world.price_of(instance),
         current=bool(world.head_stamp),
         kept_by="the head is never removed",
         **_live_fields(member, report),
@@ -163,7 +165,7 @@ def _worker(world: World, worker: Worker, kept_by: str) -> NodeStatus:
         worker.state,
         worker.reason,
         since=worker.since,
-        price_per_hour=instance_price(world.spec.config, worker.instance, world.prices),
+        price_per_hour=world.price_of(worker.instance),
         current=world.is_current(worker),
         steps_run=ran,
         steps_skipped=skipped,
@@ -203,13 +205,13 @@ def _absent(world: World) -> list[NodeStatus]:
 
 
 def _usage(members: Iterable[Member]) -> dict[str, Usage]:
-    totals: Counter[str] = Counter()
-    free: Counter[str] = Counter()
+    sums: dict[str, tuple[float, float]] = {}
     for member in members:
-        totals.update(member.total)
-        free.update(member.available)
-    shown = sorted(name for name in totals if not name.startswith("node:") and totals[name])
-    return {name: Usage(round(totals[name] - free[name], 4), round(totals[name], 4)) for name in shown}
+        for name, amount in member.total.items():
+            if amount and not name.startswith("node:"):
+                used, total = sums.get(name, (0.0, 0.0))
+                sums[name] = (used + amount - member.available[name], total + amount)
+    return {name: Usage(round(used, 4), round(total, 4)) for name, (used, total) in sorted(sums.items())}
 
 
 def _faults(world: World, outlook: Outlook, head: NodeStatus, serving: list[NodeStatus]) -> list[str]:

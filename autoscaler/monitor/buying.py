@@ -42,7 +42,7 @@ class Buying:
         for launch in outlook.plan.launches:
             # One call a type at a time: its answer decides where the next one goes.
             under_way = any(purchase.node_type == launch.kind for purchase in purchases.values())
-            count = self._within_rate(self._affordable_risk(launch))
+            count = self._within_rate(self._less_those_stopping(launch.kind, self._affordable_risk(launch)))
             if count and not under_way and len(purchases) < limit.LAUNCHES_AT_ONCE:
                 self._order(launch, count, outlook.offerings[launch.kind])
 
@@ -62,6 +62,12 @@ class Buying:
         world = self._world
         unpriced = not (world.priced or world.prices) and len(world.spec.config.worker_types) > 1
         return unpriced and world.now - world.adopted_at < limit.FIRST_PRICES_WAIT_S
+
+    def _less_those_stopping(self, kind: str, count: int) -> int:
+        """A node that was stopped a moment ago can soon be resumed, which beats a new one and a second disk."""
+        ready = len(self._resumable(kind))
+        soon = sum(instance.node_type == kind for instance in self._world.just_stopped())
+        return max(min(count, ready), count - soon)
 
     def _within_rate(self, count: int) -> int:
         room = self._node_rate.available()

@@ -80,6 +80,7 @@ class Care:
     def _end(self, worker: Worker, verdict: Verdict) -> None:
         if verdict.fault:
             self._fail(worker, self._fault(worker, verdict))
+        worker.surplus = worker.departure is not None and not worker.may_join
         self._departures.end(worker, verdict.reason, may_park=worker.departure is Departure.IDLE)
 
     def _act(self, worker: Worker, verdict: Verdict) -> None:
@@ -222,6 +223,8 @@ class Care:
         if at.member is None:
             return
         worker.member_at = world.now
+        if at.member.engine_id != worker.engine_id:  # a drain does not outlive a restart of the engine
+            worker.engine_id, worker.drained_at = at.member.engine_id, None
         if at.member.available != worker.usage:
             worker.usage, worker.usage_at = at.member.available, world.now
         if (
@@ -235,7 +238,7 @@ class Care:
         else:
             world.join_s = world.now - max(worker.instance.launched_at, worker.found_at - limit.BOOT_DEADLINE_S)
             self._note("join", worker, f"has joined, {world.join_s:.0f} s after its launch", seconds=world.join_s)
-        worker.marks.joined_stamp = worker.report.start_stamp
+        worker.marks.joined_stamp, world.unsaved = worker.report.start_stamp, True
         if world.is_current(worker):
             world.memory.streaks.pop(worker.kind, None)
 

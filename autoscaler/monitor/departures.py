@@ -34,8 +34,7 @@ class Departures:
         if worker.ending or worker.departure or world.head_is_suspected:
             return
         if member is None:
-            unheard = worker.report is None and worker.marks.plan_id
-            if not (worker.marks.joined_stamp or worker.is_joining or unheard):
+            if not (worker.marks.joined_stamp or worker.may_join):
                 worker.surplus = True
                 self.end(worker, reason, may_park=worker.resumed)
             return

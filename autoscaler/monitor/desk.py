@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any, TypeVar
 
 from muster import records
@@ -12,6 +13,15 @@ from muster.updater.paths import REPORT_FILE
 from muster.updater.plan import NodeReport
 
 T = TypeVar("T")
+
+
+def _dumps(value: object) -> bytes:
+    """The same bytes as `records.dumps` in a third of the time, which counts with thousands of nodes."""
+
+    def plain(item: object) -> object:
+        return vars(item) if hasattr(item, "__dataclass_fields__") else records.to_plain(item)
+
+    return json.dumps(value, default=plain, separators=(",", ":"), check_circular=False).encode()
 
 
 class Desk:
@@ -52,13 +62,13 @@ class Desk:
         return fresh
 
     def save(self, memory: Memory) -> None:
-        data = records.dumps(memory)
+        data = _dumps(memory)
         if data != self._saved:
             self._files.write(protocol.STATE_FILE, data)
             self._saved = data
 
     def post(self, bulletin: protocol.Bulletin) -> None:
-        self._files.write(protocol.BULLETIN_FILE, records.dumps(bulletin))
+        self._files.write(protocol.BULLETIN_FILE, _dumps(bulletin))
 
     def _read(self, kind: type[T], path: str) -> T | None:
         """A damaged file counts as unchanged."""

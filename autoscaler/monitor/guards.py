@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from muster.autoscaler.monitor.world import World
-from muster.autoscaler.orders import instance_price
 from muster.constants import BUDGET_FREEZE_FRACTION, BUSY_CORES, LIMIT_WARNING_FRACTION, QUIET_CPU_FRACTION
 from muster.providers.base import total_price
 from muster.schemas.config import Limits
@@ -57,7 +56,7 @@ def spending_rate(world: World) -> float | None:
 
 def _prices(world: World) -> list[float | None]:
     instances = [world.head or world.spec.head, *(worker.instance for worker in world.workers.values())]
-    return [instance_price(world.spec.config, instance, world.prices) for instance in instances]
+    return [world.price_of(instance) for instance in instances]
 
 
 def is_in_use(world: World, running_jobs: int | None) -> bool:

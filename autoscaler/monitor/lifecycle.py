@@ -72,7 +72,7 @@ def is_reprieved(worker: Worker, at: Situation) -> bool:
     """While the cloud was not answering, a node that was given up without a drain may have come to hold work."""
     if not worker.ending or worker.drained_at is not None or worker.departure is Departure.IDLE:
         return False
-    if worker.surplus and worker.is_joining:
+    if worker.surplus and worker.may_join:
         return True
     return at.member is not None and not at.member.draining and worker.silent_for(at.now) < limit.SILENT_S
 
@@ -112,7 +112,7 @@ def most_are_silent(workers: Iterable[Worker], now: float) -> bool:
 
 
 def _may_hold_work(worker: Worker, at: Situation) -> bool:
-    if at.snapshot_at is not None:
+    if at.snapshot_at is not None and (at.member or at.snapshot_at >= worker.done_at):
         return at.member is not None
     return worker.report is None or bool(worker.report.start_stamp)
 
@@ -138,8 +138,8 @@ def _is_emptied(worker: Worker, at: Situation) -> bool:
     if worker.departure is Departure.IDLE:  # the engine has vouched for it; the wait only lets it sign off
         return at.member is None or at.now - (worker.drained_at or worker.found_at) > limit.ENGINE_GRACE_S
     if at.member is None:
-        about_to_join = worker.is_joining and not worker.marks.joined_stamp
-        return not _may_hold_work(worker, at) and not (about_to_join and at.now - worker.since < limit.JOIN_DEADLINE_S)
+        overdue = worker.state is NodeState.DRAINING and at.now - worker.since >= limit.JOIN_DEADLINE_S
+        return not _may_hold_work(worker, at) and (overdue or not worker.may_join)
     settled = worker.drained_at is not None and (at.snapshot_at or 0.0) > worker.drained_at + limit.DRAIN_SETTLE_S
     return settled and at.member.idle_s > 0
 
@@ -219,8 +219,10 @@ def _started(worker: Worker, at: Situation) -> Verdict:
 
 
 def _engine_died(worker: Worker, at: Situation, report: NodeReport) -> Verdict:
-    if at.now - max(worker.member_at or worker.found_at, at.engine_since) < limit.ENGINE_GRACE_S:
-        return Verdict(NodeState.STARTING, "it has left Ray")
+    """Only a snapshot counts, and one made well after its report: with `engine: none` it is built on that report."""
+    present_at = max(worker.member_at or worker.found_at, at.engine_since, worker.done_at)
+    if (at.snapshot_at or 0.0) - present_at < limit.ENGINE_GRACE_S:
+        return Verdict(NodeState.STARTING, "waiting to see it in the cluster again")
     if _was_repaired(worker, at.now):
         return Verdict(NodeState.FAILED, "Ray died on it again after a restart", Act.END, "engine_died")
     return Verdict(NodeState.STARTING, "Ray died on it; restarting it", Act.REPAIR, "engine_died")

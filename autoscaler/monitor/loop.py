@@ -97,7 +97,7 @@ class Monitor:
             provider = self._ports.open_provider(spec)
             self._senses.provider = self._care.provider = self._buying.provider = self._releasing.provider = provider
         world.spec, world.adopted_at, world.news = spec, world.now, True
-        world.prices = {**spec.prices, **world.prices}
+        world.learn_prices({**spec.prices, **world.prices})
         world.plan_ids = {kind: plan_id(spec, kind, recipe) for kind, recipe in spec.recipes.items()}
         for worker in world.workers.values():
             roster.review(world, worker)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from muster.autoscaler.monitor import roster
@@ -12,7 +13,7 @@ from muster.autoscaler.monitor.world import World
 from muster.autoscaler.orders import is_outdated, is_parked_when_ended
 from muster.constants import CLOSING_PATIENCE_S, END_CALL_BUCKET, END_NODE_BUCKET, LISTING_LAG_S, REFUSED_END_RETRY_S
 from muster.errors import CloudUnavailable, MusterError
-from muster.model import Failure
+from muster.model import Failure, Power
 from muster.providers.base import Provider
 
 
@@ -86,9 +87,13 @@ class Releasing:
 
         def agreed(result: None) -> None:
             for instance_id in ids:
+                worker = world.workers.get(instance_id)
                 roster.drop(world, instance_id, parked=how is Ending.STOP)
                 world.memory.released[instance_id], world.unsaved = world.now, True
-                if world.parked.pop(instance_id, None):
+                if how is Ending.STOP:
+                    if worker:
+                        world.parked[instance_id] = dataclasses.replace(worker.instance, power=Power.STOPPING)
+                elif world.parked.pop(instance_id, None):
                     self._ports.log.note("end", f"Terminated stopped {instance_id}: it no longer matches the file")
             if not self._refused.difference(ids):
                 self._complaint = ""

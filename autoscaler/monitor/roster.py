@@ -81,6 +81,8 @@ def reconcile(world: World, listing: Sequence[Instance], asked_at: float, log: L
             parked[row.id] = row
         elif row.alive and not just_ended:
             enrol(world, row).listed_at = asked_at
+        elif row.alive and row.id in world.parked:  # the listing does not know yet that it is stopping
+            parked[row.id] = world.parked[row.id]
     world.news = world.news or parked != world.parked or world.listed_at is None
     world.parked = parked
 

@@ -96,7 +96,7 @@ class Senses:
         world = self._world
         if world.listed_at is None or world.listed_at < world.adopted_at or world.cloud_error:
             return 0.0  # the back-off sets the pace
-        unsettled = any(map(_needs_watching, world.workers.values()))
+        unsettled = any(map(_needs_watching, world.workers.values())) or world.just_stopped()
         return limit.BUSY_LISTING_PERIOD_S if unsettled or world.memory.closing else limit.LISTING_PERIOD_S
 
     def _started_nodes(self) -> list[StartedNode]:
@@ -159,7 +159,7 @@ class Senses:
         world.cloud_error = f"{error.message} {error.hint}".strip()
 
     def _got_prices(self, prices: Prices) -> None:
-        self._world.prices = {**self._world.prices, **prices}
+        self._world.learn_prices({**self._world.prices, **prices})
         self._world.priced = self._world.news = True
 
     def _counted(self, jobs: int | None) -> None:

@@ -92,10 +92,11 @@ class Worker:
     asking: bool = False  # the engine is being asked to drain it
     ask_at: float = 0.0
     drained_at: float | None = None
+    engine_id: str = ""
     keep_until: float = 0.0  # the engine refused to drain it
     objection: str = ""
     ending: Ending | None = None
-    surplus: bool = False  # it is being ended before it has joined, though nothing is wrong with it
+    surplus: bool = False  # it is being ended while outside the engine, though nothing is wrong with it
     end_refused_at: float | None = None
     end_refusal: str = ""
     left: bool = False  # a host that Muster does not own has been told to leave
@@ -109,9 +110,13 @@ class Worker:
         return self.instance.node_type
 
     @property
-    def is_joining(self) -> bool:
-        """It may take work at any moment."""
-        return self.starting_at is not None or bool(self.report and self.report.start_stamp)
+    def may_join(self) -> bool:
+        """It may take work at any moment, though no snapshot shows it."""
+        if self.connected or self.starting_at is not None:
+            return True
+        if self.report is None:
+            return bool(self.marks.plan_id)
+        return self.report.start_stamp not in ("", self.marks.joined_stamp)
 
     @property
     def is_stuck(self) -> bool:

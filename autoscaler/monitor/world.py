@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from muster.autoscaler.monitor.protocol import FORMAT_VERSION, Secrets, Spec
 from muster.autoscaler.monitor.worker import Marks, Worker
+from muster.autoscaler.orders import instance_price
 from muster.autoscaler.pools import Pools
 from muster.autoscaler.snapshot import Member, Snapshot
-from muster.constants import ASSUMED_JOIN_S, LISTING_STALE_S, RECENT_FAILURES
-from muster.model import Failure, Instance, NodeState
+from muster.constants import ASSUMED_JOIN_S, LISTING_STALE_S, RECENT_FAILURES, STOPPING_WAIT_S
+from muster.model import Failure, Instance, NodeState, Power
 from muster.providers.base import LaunchOrder, Prices
 from muster.updater.plan import NodeReport, Progress
 
@@ -64,6 +65,7 @@ class World:
     sync_word: str = ""
     files_stamp: str = ""
     prices: Prices = field(default_factory=dict)
+    _pool_prices: dict[tuple[object, ...], float | None] = field(default_factory=dict)
     priced: bool = False  # this process has looked them up
     pools: Pools = field(default_factory=Pools)
     join_s: float = ASSUMED_JOIN_S
@@ -132,6 +134,20 @@ class World:
         report = worker.report
         done = report is not None and report.progress is Progress.DONE and report.plan_id == worker.marks.plan_id
         return done and not worker.outdated and not self.is_behind(worker)
+
+    def learn_prices(self, prices: Prices) -> None:
+        """Call also when the spec has changed."""
+        self.prices, self._pool_prices = prices, {}
+
+    def price_of(self, instance: Instance) -> float | None:
+        key = (instance.node_type, instance.instance_type, instance.market, instance.zone, instance.price_per_hour)
+        if key not in self._pool_prices:
+            self._pool_prices[key] = instance_price(self.spec.config, instance, self.prices)
+        return self._pool_prices[key]
+
+    def just_stopped(self) -> list[Instance]:
+        stopping = (instance for instance in self.parked.values() if instance.power is Power.STOPPING)
+        return [i for i in stopping if self.now - self.memory.released.get(i.id, 0.0) < STOPPING_WAIT_S]
 
     def unfilled(self, purchase: Purchase) -> int:
         """How many of its nodes are not among the workers yet."""

@@ -125,7 +125,7 @@ class Sim:
     def tick(self, seconds=None):
         self.advance_world(seconds or self.step_s)
         if self.monitor:
-            self.monitor.step()
+            self.step_monitor()
             self.monitor_is_calling = True
             try:
                 self.jobs.work()
@@ -133,6 +133,9 @@ class Sim:
                 self.kill_monitor()
             self.monitor_is_calling = False
         self.after_tick()
+
+    def step_monitor(self):
+        self.monitor.step()
 
     def advance_world(self, seconds):
         self.clock.now += seconds

@@ -175,11 +175,23 @@ def test_stopped_nodes_are_reused_without_their_setup():
     assert [sim.nodes.by_id[id].steps_run.count("sleep 2") for id in sim.workers()] == [1, 1, 1]
 
 
+@pytest.mark.parametrize(("stopping_s", "bought"), [(20, 1), (200, 2)])
+def test_a_node_that_is_still_stopping_is_waited_for_a_while(stopping_s, bought):
+    sim = running(cluster(cache=True), step_s=2)
+    sim.engine.submit(1, seconds=1)
+    sim.until(lambda: sim.log.texts("drain"))
+    sim.cloud.transition_s, sim.cloud.lag_s = stopping_s, 5
+    sim.until(lambda: not sim.workers())
+    sim.engine.submit(1)
+    sim.until(sim.workers, 70)
+    assert sim.bought() == bought
+
+
 def test_a_partly_refused_resume_buys_only_what_is_missing():
     sim = running(cluster(cache=True, max_workers=2))
     sim.engine.submit(4, seconds=5)
     sim.until(lambda: [node.state for node in sim.status.nodes[1:]] == [NodeState.STOPPED] * 2)
-    sim.run(15).cloud.unstartable = {sim.status.nodes[1].id}
+    sim.run(10).cloud.unstartable = {sim.status.nodes[1].id}
     sim.cloud.lag_s = 10
     sim.engine.submit(4)
     sim.until(lambda: not sim.engine.queue)

@@ -24,6 +24,13 @@ from tests.fake.sim import Sim, running
 REPORT = NodeReport(Progress.DONE, "i-1")
 
 
+def test_the_bulletin_reads_back_as_it_was_written():
+    sim = running(cluster(kind(min_workers=1), max_workers=1))
+    sim.engine.submit(4)
+    assert sim.run(5).bulletin.status == sim.status
+    assert records.dumps(sim.bulletin) == sim.bulletin_bytes
+
+
 def test_one_line_for_each_decision():
     sim = running(cluster())
     sim.log.lines.clear()

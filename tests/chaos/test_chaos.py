@@ -1,0 +1,66 @@
+"""MUSTER_CHAOS_SEEDS sets how many seeds run. A failure names its seed and shows the monitor's log."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from muster.autoscaler.monitor import roster
+from muster.autoscaler.monitor.departures import Departures
+from muster.cluster.sweep import Sweep
+from tests.chaos.laptop import Laptop
+from tests.chaos.storm import Storm
+
+pytestmark = pytest.mark.slow
+
+SEEDS = range(int(os.environ.get("MUSTER_CHAOS_SEEDS", "300")))
+CHUNK = 50
+
+
+@pytest.fixture
+def laptop(monkeypatch):
+    return Laptop(monkeypatch)
+
+
+def weather(seeds, laptop):
+    seen = Counter()
+    for seed in seeds:
+        storm = Storm(seed, laptop)
+        try:
+            storm.run()
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error}\n{storm.sim.log}") from error
+        seen.update(storm.seen)
+    return seen
+
+
+@pytest.mark.parametrize("first", SEEDS[::CHUNK])
+def test_limits_hold_work_survives_and_nothing_is_left(first, laptop):
+    assert weather(SEEDS[first : first + CHUNK], laptop).total() > 0
+
+
+def forget_launches(world, instance, ordered_at):
+    """Believes only listings."""
+
+
+def skip_the_drain(self, worker, reason):
+    self.end(worker, reason, may_park=False)
+
+
+def leave_at_once(self):
+    return []
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "symptom"),
+    [
+        (roster, "enrol_launched", forget_launches, "over max_workers"),
+        (Departures, "retire", skip_the_drain, "ended while busy"),
+        (Departures, "retire", lambda *arguments: None, "not within"),
+        (Sweep, "finish", leave_at_once, "left after `down`"),
+    ],
+)
+def test_it_catches_a_product_broken_on_purpose(owner, name, broken, symptom, laptop, monkeypatch):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=symptom):
+        weather(range(300), laptop)
