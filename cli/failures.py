@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import signal
 import sys
@@ -57,14 +58,22 @@ def _expected(error: Exception) -> MusterError:
     if isinstance(error, MusterError):
         return error
     if isinstance(error, click.UsageError):
-        path = error.ctx.command_path if error.ctx else "muster"
+        path = error.ctx.command_path if error.ctx else _command_path()
         return UsageError(error.format_message(), f"`{path} --help` gives the options and an example.")
     if isinstance(error, click.ClickException):
         return MusterError(error.format_message())
     if isinstance(error, OSError) and error.filename:
         return MusterError(f"{error.filename}: {error.strerror}.", "Check the path and its permissions.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC)):
+        return MusterError(f"{error.strerror}.", "Free some disk space, and run it again.")
     hint = "This is a fault in Muster." + ("" if output.settings.verbose else " Add -v for the traceback.")
     return MusterError(f"Unexpected {type(error).__name__}: {error}", hint, code="internal")
+
+
+def _command_path() -> str:
+    """Some of click's errors do not say which command they are about."""
+    context = click.get_current_context(silent=True)
+    return f"muster {context.invoked_subcommand}" if context and context.invoked_subcommand else "muster"
 
 
 def _emit(error: MusterError) -> None:

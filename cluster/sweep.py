@@ -62,6 +62,9 @@ class Sweep:
         self._settled_at = max(self._settled_at, time.monotonic() + seconds)
 
     def end(self, instances: Sequence[Instance]) -> None:
+        for instance in instances:
+            if instance.power in (Power.ENDING, Power.GONE):  # something else ended it, so it can never be stopped
+                self._owed.pop(instance.id, None)
         wanted: dict[Fate, list[Instance]] = {fate: [] for fate in Fate}
         for instance in ({instance.id: instance for instance in instances} | self._owed).values():
             if self._is_due(instance):

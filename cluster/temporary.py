@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ from muster.cluster.sweep import Fate
 from muster.cluster.up import up
 from muster.constants import DEFAULT_RUN_MAX_HOURS
 from muster.errors import MusterError
-from muster.model import Instance, Market, Role
+from muster.model import Instance, Market, Note, Role
 
 
 @dataclass
@@ -36,6 +35,8 @@ def temporary_cluster(handle: Handle, options: UpOptions, confirm: Confirm) -> I
         provider=dataclasses.replace(config.provider, cache_stopped_nodes=False),
         limits=dataclasses.replace(config.limits, max_hours=config.limits.max_hours or DEFAULT_RUN_MAX_HOURS),
     )
+    if not config.limits.max_hours:
+        handle.report(Note(f"The cluster lasts {DEFAULT_RUN_MAX_HOURS:g} h at most; limits.max_hours changes that."))
     farewell = Farewell()
     with unwinding_on_sigterm(), contextlib.ExitStack() as teardown:
         up(
@@ -102,16 +103,3 @@ def _keep_head(instance: Instance) -> Fate:
     if instance.role is Role.WORKER:
         return Fate.TERMINATE
     return Fate.KEEP if instance.market is Market.SPOT else Fate.STOP
-
-
-_open: dict[Handle, contextlib.ExitStack] = {}
-
-
-def start(handle: Handle, options: UpOptions, confirm: Confirm) -> Handle:
-    """With `finish`, `temporary_cluster` for a caller whose block spans two calls."""
-    _open.setdefault(handle, contextlib.ExitStack()).enter_context(temporary_cluster(handle, options, confirm))
-    return handle
-
-
-def finish(handle: Handle) -> None:
-    _open.pop(handle).__exit__(*sys.exc_info())

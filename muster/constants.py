@@ -61,6 +61,7 @@ AWS_TIDY_S = 600.0
 AWS_TIDY_POLL_S = 2.0
 AWS_TIDY_GRACE_S = 15.0  # for a terminated instance to be listed as ending
 AWS_IMAGE_S = 2 * 3600.0
+AWS_MAX_POLICY_CHARS = 6144  # of a managed policy, without white space
 AWS_MAX_TAGS = 50
 AWS_MAX_USER_DATA = 16384
 AWS_OWN_USER_DATA = 4096  # the part of it that is set aside for Muster

@@ -51,6 +51,7 @@ DUPLICATE_IMAGE = "InvalidAMIName.Duplicate"
 PROFILE_FULL = "LimitExceeded"
 IN_USE = ("DependencyViolation", "DeleteConflict", "InvalidGroup.InUse", "InvalidSnapshot.InUse", "VolumeInUse")
 WRONG_STATE = ("IncorrectInstanceState", "IncorrectState")
+KMS_ENDINGS = ("Client.InternalError", "Client.InvalidKMSKey.InvalidState")  # why an accepted launch ended at once
 TOKEN_REUSED = "IdempotentParameterMismatch"
 TOKEN_SPENT = "IdempotentInstanceTerminated"
 
@@ -62,8 +63,8 @@ _REMEDIES = {
     "VcpuLimitExceeded": Remedy.SMALLER,
     "InstanceLimitExceeded": Remedy.SMALLER,
     "ReservationCapacityExceeded": Remedy.SMALLER,
-    "MaxSpotInstanceCountExceeded": Remedy.ON_DEMAND,
-    "SpotMaxPriceTooLow": Remedy.ON_DEMAND,
+    "MaxSpotInstanceCountExceeded": Remedy.SMALLER,
+    "SpotMaxPriceTooLow": Remedy.OTHER_POOL,
     "AuthFailure.ServiceLinkedRoleCreationNotPermitted": Remedy.ON_DEMAND,
 }
 _QUOTA = "Ask for more vCPUs of this family in the Service Quotas console; GPU quotas start at 0 in new accounts."

@@ -101,7 +101,7 @@ def ensure_group(aws: Aws, config: ClusterConfig, found: GroupFound, peers: Coll
         surplus = [permission for rule, permission in present.items() if rule not in wanted]
         _change(aws, "ec2:RevokeSecurityGroupIngress", codes.UNKNOWN_RULE, group.id, surplus)
         missing = [permission for rule, permission in wanted.items() if rule not in present]
-        _change(aws, "ec2:AuthorizeSecurityGroupIngress", codes.DUPLICATE_RULE, group.id, missing)
+        _change(aws, "ec2:AuthorizeSecurityGroupIngress", codes.DUPLICATE_RULE, group.id, missing, new=not found.id)
     return group.id
 
 
@@ -131,11 +131,13 @@ def _create(aws: Aws, config: ClusterConfig, group: GroupFound) -> GroupFound:
     )
 
 
-def _change(aws: Aws, action: str, already: str, group_id: str, permissions: Sequence[Json]) -> None:
+def _change(aws: Aws, action: str, already: str, group_id: str, permissions: Sequence[Json], new: bool = False) -> None:
     if not permissions:
         return
+    # A policy that goes by tags denies a group that EC2 does not know yet.
+    passing = [codes.UNKNOWN_GROUP, *(codes.DENIED if new else ())]
     try:
-        aws.call_despite([codes.UNKNOWN_GROUP], AWS_NEW_RESOURCE_S, action, GroupId=group_id, IpPermissions=permissions)
+        aws.call_despite(passing, AWS_NEW_RESOURCE_S, action, GroupId=group_id, IpPermissions=permissions)
     except codes.Refusal as refusal:
         if refusal.cloud_code != already:
             raise

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from muster.constants import (
     AWS_BATCH,
     AWS_NEW_ID_S,
+    AWS_NEW_TAGS_S,
     LAUNCH_VISIBLE_WITHIN_S,
     TAG_CLUSTER,
     TAG_NODE_TYPE,
@@ -51,9 +52,15 @@ def to_instance(row: Json) -> Instance:
         has_profile=bool(row.get("IamInstanceProfile")),
         disk_gb=int(names.number(tags, names.TAG_DISK)),
         price_per_hour=names.number(tags, names.TAG_PRICE) if names.TAG_PRICE in tags else None,
-        end_reason=(reason.get("Message") or reason.get("Code") or "") if unasked else "",
+        end_reason=_end_reason(reason) if unasked else "",
         image_pins=tags.get(names.TAG_PINS, ""),
     )
+
+
+def _end_reason(reason: Json) -> str:
+    said: str = reason.get("Message") or reason.get("Code") or ""
+    advice = "; if a customer KMS key encrypts its volumes, allow that key for yourself and in provider.head_policies"
+    return said + advice if reason.get("Code") in codes.KMS_ENDINGS else said
 
 
 class Fleet:
@@ -118,16 +125,18 @@ class Fleet:
                 break
         return failed
 
-    def _young(self, instance_id: str) -> bool:
+    def _young(self, instance_id: str, seconds: float = LAUNCH_VISIBLE_WITHIN_S) -> bool:
         launched = self._launched.get(instance_id)
-        return launched is not None and time.monotonic() - launched < LAUNCH_VISIBLE_WITHIN_S
+        return launched is not None and time.monotonic() - launched < seconds
 
     def _may_pass(self, instance_id: str, error: CloudRefused) -> bool:
         # A policy that goes by tags denies an instance whose tags have not spread yet.
-        return _not_yet(error) or (_code(error) in codes.DENIED and self._young(instance_id))
+        return _not_yet(error) or (_code(error) in codes.DENIED and self._young(instance_id, AWS_NEW_TAGS_S))
 
     def _summary(self, verb: str, failed: Mapping[str, CloudRefused]) -> CloudRefused:
-        definite = [error for error in failed.values() if isinstance(error, Refusal) and not _not_yet(error)]
+        definite = [
+            error for id, error in failed.items() if isinstance(error, Refusal) and not self._may_pass(id, error)
+        ]
         error = definite[0] if definite else next(iter(failed.values()))
         ids = list(failed)
         listed = ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if ids[5:] else "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 
-from muster.constants import AWS_NEW_ID_S, AWS_NEW_PROFILE_S, AWS_NEW_RESOURCE_S, AWS_REPLAYS
+from muster.constants import AWS_NEW_ID_S, AWS_NEW_POLICY_S, AWS_NEW_PROFILE_S, AWS_NEW_RESOURCE_S, AWS_REPLAYS
 from muster.errors import CloudUnavailable
 from muster.model import Instance
 from muster.providers.aws import codes
@@ -43,7 +43,9 @@ def _send(aws: Aws, launching: Launching, order: LaunchOrder, request: Json) -> 
         except Refusal as refusal:
             if unanswered and _precedes_token_check(refusal):
                 raise CloudUnavailable(f"A launch may have gone through: {refusal.message}", refusal.hint) from refusal
-            if time.monotonic() - began >= _patience(refusal, launching, order, request):
+            policy_may_be_new = aws.on_head and refusal.denied  # `up` widens it a moment before the monitor buys
+            patience_s = AWS_NEW_POLICY_S if policy_may_be_new else _patience(refusal, launching, order, request)
+            if time.monotonic() - began >= patience_s:
                 raise
     raise CloudUnavailable("EC2 does not yet know the cluster's new instance profile", "Try again shortly.")
 

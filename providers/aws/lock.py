@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
 
 from muster.constants import AWS_NEW_RESOURCE_S, LOCK_LEASE_S, LOCK_POLL_S, LOCK_RENEW_S, LOCK_SETTLE_S
@@ -33,17 +34,24 @@ class Lease:
         self._lost = False
 
     def __enter__(self) -> None:
+        acquiring = spawn(self._acquire)  # where Ctrl-C cannot lose the reply that gives us the lock
         try:
-            took_over = self._acquire()
+            took_over = acquiring.result()
             spawn(self._renew)
             if took_over:  # the dead holder's last launches take a moment to be listed
                 time.sleep(LOCK_SETTLE_S)
         except BaseException:
+            self._released.set()
+            wait([acquiring], LOCK_SETTLE_S)
             self._release()
             raise
 
     def __exit__(self, *error: object) -> None:
-        self._release()
+        releasing = spawn(self._release)
+        try:
+            releasing.result()
+        finally:
+            wait([releasing], LOCK_SETTLE_S)
 
     @property
     def held(self) -> bool:
@@ -62,6 +70,8 @@ class Lease:
         # Nobody keeps the private half, so this key pair opens nothing.
         public = Ed25519PrivateKey.generate().public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
         for _ in attempts(AWS_NEW_RESOURCE_S):
+            if self._released.is_set():
+                return False
             tags = names.own_tags(self._cluster, self._aws.now()) | self._expiry()
             tags |= {names.TAG_HOLDER: self._holder, names.TAG_PROCESS: self._process}
             self._id = keys.import_key(self._aws, self._name, public.decode(), tags) or ""

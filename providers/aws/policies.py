@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from muster.constants import BAKE_SUFFIX, TAG_CLUSTER, TAG_ROLE
+from muster.constants import AWS_MAX_POLICY_CHARS, BAKE_SUFFIX, TAG_CLUSTER, TAG_ROLE
 from muster.model import Market, Role
 from muster.providers.aws import names
 from muster.providers.aws.recipes import HEAD, launched_types, uses_efa
@@ -113,7 +115,21 @@ def user_policy(config: ClusterConfig) -> dict[str, Any]:
         *_roles(scope, config),
         *_spot(scope, kinds),
     ]
-    return _document(_compact(statements, scope))
+    policy = _document(_compact(statements, scope))
+    return policy if len(json.dumps(policy, separators=(",", ":"))) <= AWS_MAX_POLICY_CHARS else _terse(policy, scope)
+
+
+def _terse(policy: dict[str, Any], scope: _Scope) -> dict[str, Any]:
+    """Without the statements' names, and with roles known by their digests alone."""
+    digests = "|".join(names.digest(each.cluster) for each in (scope, scope.bakery))
+    spelled_out = re.compile(rf"(?<=/{names.PREFIX}).*(?=-({digests})-)")
+    return _document(
+        [
+            {key: value for key, value in one.items() if key != "Sid"}
+            | {"Resource": [spelled_out.sub("*", arn, count=1) for arn in one["Resource"]]}
+            for one in policy["Statement"]
+        ]
+    )
 
 
 def _compact(statements: list[Statement], scope: _Scope) -> list[Statement]:
@@ -168,6 +184,8 @@ def _encrypting(scope: _Scope, kinds: Sequence[NodeType]) -> list[Statement]:
     """Without the use of a volume's key, EC2 accepts a launch and then ends the instance."""
     volumes = [one.get("Ebs", {}) for kind in kinds for one in kind.node_config.get("BlockDeviceMappings") or ()]
     keys = {_key_arn(scope, volume["KmsKeyId"]) for volume in volumes if volume.get("KmsKeyId")}
+    if any("LaunchTemplate" in kind.node_config for kind in kinds):  # the file does not show the template's key
+        keys = {_key_arn(scope, "*")}
     actions = ["CreateGrant", "Decrypt", "DescribeKey", "GenerateDataKeyWithoutPlaintext", "ReEncrypt*"]
     through_ec2 = {"kms:ViaService": f"ec2.{scope.region}.amazonaws.com"}
     return [_allow("Encrypt", [f"kms:{action}" for action in actions], sorted(keys), through_ec2)] if keys else []

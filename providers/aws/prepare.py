@@ -12,6 +12,10 @@ from muster.schemas.config import ClusterConfig
 
 
 def prepare(aws: Aws, config: ClusterConfig, found: Surveyed, login_key: str) -> Launching:
+    # EC2 imports no other kind of key. User data authorizes the login key in any case.
+    importable = login_key.startswith(("ssh-rsa ", "ssh-ed25519 "))
+    key = found.key if importable or (found.key and found.key.id and not found.key.ours) else None
+
     def make_group() -> str:
         if found.group is None:
             return ""
@@ -22,8 +26,8 @@ def prepare(aws: Aws, config: ClusterConfig, found: Surveyed, login_key: str) ->
         return group_id
 
     def make_key() -> None:
-        if found.key:
-            keys.ensure_key(aws, config.name, found.key, login_key, in_use=found.has_instances)
+        if key:
+            keys.ensure_key(aws, config.name, key, login_key, in_use=found.has_instances)
 
     profiles = [profile for profile in (found.head_profile, found.worker_profile) if profile]
     group = spawn(make_group)
@@ -36,7 +40,7 @@ def prepare(aws: Aws, config: ClusterConfig, found: Surveyed, login_key: str) ->
         recipes=found.recipes,
         image_pins=found.image_pins,
         group_id=group.result(),
-        key_name=found.key.name if found.key else "",
+        key_name=key.name if key else "",
         login_key=login_key.strip(),
         head_profile=found.head_profile.name if found.head_profile else "",
         worker_profile=found.worker_profile.name if found.worker_profile else "",

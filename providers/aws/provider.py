@@ -67,6 +67,8 @@ class AwsProvider:
         if recipe.template_has_user_data and not node_config.get("UserData"):
             template_data = templates.read_user_data(self._aws, node_config["LaunchTemplate"], recipe.template_version)
         arguments = request.build_request(self._config, launching, order, profile, template_data)
+        if recipe.cluster_key and not launching.key_name:  # EC2 cannot import this login key
+            del arguments["KeyName"]
         return launch.launch(self._aws, self._fleet, launching, order, arguments)
 
     def start(self, ids: Sequence[str]) -> None:
@@ -108,6 +110,8 @@ class AwsProvider:
             kind for kind, one in (("key pair", found.key), ("security group", found.group)) if one and not one.id
         }
         launching = making.result()
+        if not launching.key_name:
+            self._new.discard("key pair")
         self._head_profile_is_new = bool(found.head_profile and not found.head_profile.has_role)
         self._role_work = prepare.start_roles(self._aws, self._config, found, launching)
         return Blueprint(survey.supplies, to_plain(launching))

@@ -6,7 +6,7 @@ from botocore.stub import Stubber
 
 from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
 from muster.model import Instance, Market, Power, Role
-from muster.providers.aws import codes, iam, prices
+from muster.providers.aws import codes, groups, iam, prices
 from muster.providers.aws.cache import Cache
 from muster.providers.aws.instances import Fleet, to_instance
 from muster.providers.aws.launch import launch
@@ -37,7 +37,8 @@ def listing(*rows, **more):
         ("Unsupported", 400, Remedy.OTHER_POOL),
         ("InsufficientFreeAddressesInSubnet", 400, Remedy.OTHER_SUBNET),
         ("VcpuLimitExceeded", 400, Remedy.SMALLER),
-        ("MaxSpotInstanceCountExceeded", 400, Remedy.ON_DEMAND),
+        ("MaxSpotInstanceCountExceeded", 400, Remedy.SMALLER),
+        ("SpotMaxPriceTooLow", 400, Remedy.OTHER_POOL),
         ("AuthFailure.ServiceLinkedRoleCreationNotPermitted", 403, Remedy.ON_DEMAND),
         ("InvalidParameterValue", 400, Remedy.NONE),
         ("UnauthorizedOperation", 403, Remedy.NONE),
@@ -76,6 +77,22 @@ def test_only_our_own_profile_is_waited_for():
     assert run(Scripted(RunInstances=[unknown, unknown, LAUNCHED]), "hp")
     with pytest.raises(LaunchRefused):
         run(Scripted(RunInstances=[unknown, LAUNCHED]), "theirs")
+
+
+def test_the_head_waits_for_a_widened_policy_to_spread():
+    aws = Scripted(RunInstances=[error("UnauthorizedOperation"), LAUNCHED])
+    aws.on_head = True
+    assert run(aws)
+
+
+def test_a_denial_of_what_was_just_made_is_not_final():
+    fleet = Fleet(Scripted(TerminateInstances=[error("UnauthorizedOperation")]), "demo")
+    fleet.note_launched(["i-new"])
+    with pytest.raises(CloudUnavailable):
+        fleet.terminate(["i-new"])
+    answers = [error("UnauthorizedOperation"), {}]
+    aws = Scripted(CreateSecurityGroup=[{"GroupId": "sg-1"}], AuthorizeSecurityGroupIngress=answers)
+    assert groups.ensure_group(aws, config(), groups.to_found(None, config(), "vpc-1"), ()) == "sg-1"
 
 
 def test_a_reused_token_is_looked_up():

@@ -91,6 +91,17 @@ def test_the_users_policy_fits_a_managed_policy():
     assert len(json.dumps(user_policy(cluster), separators=(",", ":"))) <= 6144
 
 
+def test_a_long_policy_is_made_terse_and_still_covers_its_roles():
+    disk = {"BlockDeviceMappings": [{"Ebs": {"KmsKeyId": "alias/x"}}], "Placement": {"GroupName": "g"}}
+    s3 = ("arn:aws:iam::aws:policy/AmazonS3FullAccess",)
+    name = "research-training-cluster-gpu"
+    policy = user_policy(config(SPOT | disk, name=name, provider={"head_policies": s3, "worker_policies": s3}))
+    assert len(json.dumps(policy, separators=(",", ":"))) <= 6144
+    for cluster, allowed in [(name, True), (f"{name}-2", False)]:
+        role = f"arn:aws:iam::123:role/{names.role_name(cluster, REGION, Role.HEAD)}"
+        assert allows(policy, "iam:PassRole", role, PASSING) is allowed
+
+
 @pytest.mark.parametrize(("region", "partition"), [("cn-north-1", "aws-cn"), ("us-gov-west-1", "aws-us-gov")])
 def test_the_partition_follows_the_region(region, partition):
     statements = user_policy(config(provider={"region": region}))["Statement"]

@@ -43,6 +43,12 @@ def test_a_worker_that_the_dying_head_resumes_is_stopped_again():
     assert (result.left, result.removed) == ((), ())
 
 
+def test_a_node_that_ended_while_the_user_was_asked_does_not_hold_up_the_others():
+    cloud = Scripted(node("head"), node("a", Power.GONE), faults=[CloudUnavailable("IncorrectInstanceState")])
+    result = end_cluster(cloud.handle(), [node("head"), node("a")], lambda instance: Fate.STOP)
+    assert (result.stopped, result.left) == (("head",), ())
+
+
 def test_a_refusal_is_put_down_to_its_instance_and_nothing_is_tidied():
     cloud = Scripted(
         node("head"), node("a"), faults=[CloudRefused("Could not terminate head: protected", "Lift it.")] * 2

@@ -14,7 +14,7 @@ WAITS = "while [ ! -e ~/go ]; do sleep 0.2; done"
 def cloud(module_cloud):
     yield module_cloud
     module_cloud.ctl("clear")
-    module_cloud.ctl("set", "lag_s=0.5")
+    module_cloud.ctl("set", "lag_s=0.5", "api_s=0.05")
 
 
 def says(process, text):
@@ -29,14 +29,17 @@ def launching(cluster, **options):
 
 
 @pytest.mark.parametrize(
-    ("moment", "number"), [("preparing", signal.SIGINT), ("launched", signal.SIGTERM), ("setup", signal.SIGINT)]
+    ("moment", "number"),
+    [("locking", signal.SIGTERM), ("preparing", signal.SIGINT), ("launched", signal.SIGTERM), ("setup", signal.SIGINT)],
 )
 def test_a_signal_during_a_first_up_removes_all_that_it_made(cloud, moment, number):
     cluster = Plain(cloud, f"first-{moment}", 1, stops=True, setup_commands=[WAITS])
-    groups = len(cloud.calls("CreateSecurityGroup"))
+    action = {"locking": "ImportKeyPair", "preparing": "CreateSecurityGroup"}.get(moment)
+    made = len(cloud.calls(action))
+    cloud.ctl("set", f"api_s={0.3 if moment == 'locking' else 0.05}")
     up = cluster.spawn("up", "-y")
-    if moment == "preparing":
-        eventually(lambda: len(cloud.calls("CreateSecurityGroup")) > groups, "the group")
+    if action:
+        eventually(lambda: len(cloud.calls(action)) > made, action)
     elif moment == "launched":
         eventually(cluster.ids, "the launch")
     else:
@@ -139,7 +142,7 @@ def test_down_right_after_a_killed_up_finds_what_is_not_listed_yet(cloud):
 
 def test_two_ups_from_two_machines_make_one_head(cloud):
     key = cloud.cwd / "team-key"
-    cloud.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
+    cloud.run(["ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-f", key])  # a kind that EC2 cannot import
     cluster = Plain(cloud, "shared", 1, auth={"ssh_private_key": str(key)})
     homes = [{"MUSTER_HOME": cloud.home / name} for name in ("ann", "bob")]
     ups = [cluster.spawn("up", "-y", "--timeout", "200", env=home) for home in homes]
