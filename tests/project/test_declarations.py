@@ -51,7 +51,7 @@ def test_the_head_installs_what_is_declared_and_tested():
 
 
 def test_every_lower_bound_is_tested():
-    assert set(lower_bounds(DECLARED)) == set(DECLARED) - {"ray"}
+    assert set(lower_bounds(DECLARED)) == set(DECLARED)
     assert pins("lowest.txt") == lower_bounds(DECLARED)
 
 
