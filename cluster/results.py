@@ -40,7 +40,19 @@ class TypeRow:
 @dataclass(frozen=True)
 class Change:
     action: Literal[
-        "create", "launch", "resume", "replace", "copy", "run", "restart", "skip", "stop", "terminate", "remove"
+        "create",
+        "launch",
+        "use",
+        "resume",
+        "replace",
+        "copy",
+        "run",
+        "restart",
+        "skip",
+        "stop",
+        "terminate",
+        "release",
+        "remove",
     ]
     text: str
 
