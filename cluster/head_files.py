@@ -19,8 +19,7 @@ from muster.updater.transport.base import Transport
 T = TypeVar("T")
 
 # Exists while the head's mounts may differ from those of its spec: after `rsync-up`, or an `up` that was cut short.
-_TOUCHED_FILE = f"{MONITOR_DIR}/mounts-touched"
-FORGET_TOUCHES = f"rm -f {_TOUCHED_FILE} {protocol.SYNC_FILE}"
+TOUCHED_FILE = f"{MONITOR_DIR}/mounts-touched"
 
 _DIVIDER = "--muster-file--"
 _RECEIVE = """\
@@ -66,7 +65,7 @@ def read_progress(transport: Transport) -> HeadView:
 def read_all(transport: Transport) -> HeadView:
     paths = [REPORT_FILE, protocol.BULLETIN_FILE, protocol.SPEC_FILE, protocol.SECRETS_FILE, protocol.HELD_FILE]
     now, (report, bulletin, spec, secrets, held, script, touched) = _read(
-        transport, [*paths, protocol.RUN_FILE, _TOUCHED_FILE]
+        transport, [*paths, protocol.RUN_FILE, TOUCHED_FILE]
     )
     view = HeadView(
         now,
@@ -95,7 +94,7 @@ def write(transport: Transport, files: Mapping[str, bytes], *, first: str = "", 
 
 
 def touch_mounts(transport: Transport) -> None:
-    transport.run(f"echo yes >{_TOUCHED_FILE}")
+    transport.run(f"echo yes >{TOUCHED_FILE}")
 
 
 def read_tail(transport: Transport, paths: Sequence[str], lines: int) -> str:

@@ -104,9 +104,9 @@ def hand_over(
         pinned = {host.id: host for host in admitted}
         spec = dataclasses.replace(spec, hosts=admitted, handed=tuple(pinned[worker.id] for worker in workers))
     files = {protocol.SECRETS_FILE: records.dumps(secrets), protocol.SPEC_FILE: records.dumps(spec)}
-    tidy = head_files.FORGET_TOUCHES
-    stale = "" if continues else f"rm -f {protocol.END_FILE} {protocol.HELD_FILE} {protocol.BULLETIN_FILE}"
-    head.call(lambda transport: head_files.write(transport, files, first=stale, then=tidy))
+    stale = [] if continues else [protocol.END_FILE, protocol.HELD_FILE, protocol.BULLETIN_FILE]
+    tidy = " ".join(["rm -f", head_files.TOUCHED_FILE, protocol.SYNC_FILE, *stale])
+    head.call(lambda transport: head_files.write(transport, files, first=tidy))
 
     def start_monitor() -> None:
         installing.result()

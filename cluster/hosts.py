@@ -24,6 +24,11 @@ def all_hosts(handle: Handle) -> list[Instance]:
     return cast("LocalProvider", handle.provider).all_hosts()
 
 
+def check_head(handle: Handle) -> None:
+    """An existing host is not booting, so there is no use in waiting for one that refuses."""
+    handle.connect(_head(handle)).transport.close()
+
+
 def admit_head(handle: Handle, head: Transport, head_key: str) -> tuple[Instance, ...]:
     """Returns every host, each with its host key pinned."""
     line = shlex.quote(f"{head_key} {_comment(handle)}")
@@ -47,13 +52,17 @@ def release_hosts(handle: Handle, hosts: Sequence[Instance], *, head_too: bool) 
 
     workers = [host for host in hosts if host.role is Role.WORKER and host.host_key]
     try:
-        head = handle.connect(next(host for host in all_hosts(handle) if host.role is Role.HEAD)).transport
+        head = handle.connect(_head(handle)).transport
     except MusterError as error:
         return [f"Muster's processes on the head: {error.message}", *_on_each(handle, None, workers, release)]
     with head:
         if head_too:
             Agent(head).leave()  # first, or its monitor would take the workers back
         return _on_each(handle, head, workers, release)
+
+
+def _head(handle: Handle) -> Instance:
+    return next(host for host in all_hosts(handle) if host.role is Role.HEAD)
 
 
 def _comment(handle: Handle) -> str:

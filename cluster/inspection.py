@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from muster.autoscaler.engines.wiring import adapt_commands, engine_port
 from muster.autoscaler.monitor.protocol import Secrets
 from muster.autoscaler.orders import HEAD_SUPPLY
-from muster.cluster import head_files
+from muster.cluster import head_files, hosts
 from muster.cluster.background import in_background, outcome
 from muster.cluster.handle import Handle, Link, pick_head
 from muster.cluster.head_files import HeadView
@@ -94,6 +94,8 @@ def is_still_true(facts: Facts, handle: Handle) -> bool:
 
 def _visit(handle: Handle, head: Instance | None) -> tuple[Link | None, HeadView | None, bool]:
     if head is None:
+        if handle.config.provider.type == "local":
+            hosts.check_head(handle)
         return None, None, False
     if not head.home:
         handle.login_key()  # without it, resuming the head would only cost money

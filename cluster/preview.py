@@ -36,7 +36,7 @@ def describe(facts: Facts, intent: Intent, prices: Prices, now: float) -> UpPlan
     ]
     changes = [
         *(Change("create", text) for text in facts.survey.creates),
-        *_machine_changes(intent),
+        *_machine_changes(config, intent),
         *(_updates(facts, intent) if intent.head_runs else _first_setup(facts, intent)),
     ]
     return UpPlan(
@@ -117,14 +117,15 @@ def _place(supply: str) -> str:
     return "the head" if supply == HEAD_SUPPLY else f"workers of type {supply}"
 
 
-def _machine_changes(intent: Intent) -> Iterator[Change]:
+def _machine_changes(config: ClusterConfig, intent: Intent) -> Iterator[Change]:
+    existing = config.provider.type == "local"
     for old in intent.old_heads:
         if intent.head is None:
             yield Change("replace", f"the head {old.id}, as its node_config or type changed. Its disk will be lost.")
         else:
             yield Change("terminate", f"{old.id}, a second head that was never set up")
     if intent.head is None and not intent.old_heads:
-        yield Change("launch", "the head")
+        yield Change("use", f"{config.provider.head_ip} as the head") if existing else Change("launch", "the head")
     elif intent.head and intent.head.parked:
         yield Change("resume", f"the head {intent.head.id}")
     draining = [i for i in intent.outdated if i.alive and intent.head_runs]
@@ -135,7 +136,7 @@ def _machine_changes(intent: Intent) -> Iterator[Change]:
     if intent.resume:
         yield Change("resume", _by_type(intent.resume))
     if intent.launch:
-        yield Change("launch", _workers(intent.launch))
+        yield Change("use" if existing else "launch", _workers(intent.launch))
 
 
 def _first_setup(facts: Facts, intent: Intent) -> Iterator[Change]:
@@ -151,6 +152,7 @@ def _first_setup(facts: Facts, intent: Intent) -> Iterator[Change]:
         steps = _users_own(recipe.steps)
         if steps and (name == HEAD_SUPPLY or name in intent.launch):
             less = ", but for those that its baked image has done" if baked else ""
+            less = ", but for any done there before" if facts.config.provider.type == "local" else less
             yield Change("run", f"{count(len(steps), 'setup step')} on {_place(name)}{less}")
 
 
@@ -161,6 +163,8 @@ def _updates(facts: Facts, intent: Intent) -> Iterator[Change]:
         return
     changes = list(_node_updates(facts, intent, view, view.spec, view.secrets))
     yield from changes
+    if (cidrs := facts.config.provider.ssh_cidrs) != view.spec.config.provider.ssh_cidrs:
+        yield Change("create", f"rules that open SSH to {', '.join(cidrs) or 'no address'}, in place of the old")
     if view.live_bulletin is None:
         yield Change("restart", f"{_MONITOR} which is not running")
     elif view.spec.code != code_digest():
@@ -182,7 +186,9 @@ def _node_updates(facts: Facts, intent: Intent, view: HeadView, before: Spec, se
         yield from _step_changes(_place(name), facts.recipes[name], steps)
     restarting = [name for name, steps in pending.items() if any(step.phase is Phase.START for step in steps)]
     yield from _restart(facts, restarting)
-    if not rollout.restart and any(_setup_steps(steps) for name, steps in pending.items() if name not in restarting):
+    everywhere = config.engine == "ray" and HEAD_SUPPLY in restarting
+    put_off = any(_setup_steps(steps) for name, steps in pending.items() if name not in restarting)
+    if put_off and not rollout.restart and not everywhere:
         yield Change("skip", "the restart, which the next `up` without --no-restart makes")
 
 

@@ -112,10 +112,11 @@ def down(
     Where cache_stopped_nodes is true, as it is by default, on-demand nodes are stopped and their disks still bill.
     """
     with Progress(yes=yes) as progress:
-        result = open_cluster(file, progress).down(
+        cluster = open_cluster(file, progress)
+        result = cluster.down(
             terminate=terminate, workers_only=workers_only, keep_min_workers=keep_min_workers, confirm=progress.confirm
         )
-    output.show(down_summary(result), err=as_json)
+    output.show(down_summary(result, existing_hosts=cluster.handle.config.provider.type == "local"), err=as_json)
     failure = None
     if result.left:
         message = f"Could not remove: {', '.join(result.left)}."

@@ -17,6 +17,8 @@ from muster.model import Market, Role
 ACTION_COLORS = {
     "create": "green",
     "launch": "green",
+    "use": "green",
+    "release": "yellow",
     "resume": "green",
     "copy": "cyan",
     "run": "cyan",
@@ -107,9 +109,11 @@ def up_summary(result: UpResult, file: ClusterFile) -> RenderableType:
     return Group(title, indented(labelled(rows)))
 
 
-def down_summary(result: DownResult) -> RenderableType:
+def down_summary(result: DownResult, *, existing_hosts: bool = False) -> RenderableType:
     done = {
-        "terminated": words.count(len(result.terminated), "node") if result.terminated else "",
+        "released" if existing_hosts else "terminated": words.count(len(result.terminated), "node")
+        if result.terminated
+        else "",
         "stopped": words.count(len(result.stopped), "node") if result.stopped else "",
         "removed": ", ".join(result.removed),
         "still bills": result.still_billing,

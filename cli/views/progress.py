@@ -212,7 +212,7 @@ def changed_lines(before: Sequence[NodeStatus], after: Sequence[NodeStatus]) -> 
             lines.append(f"{kind}{f' ({len(batch):,} nodes)' if len(batch) > 1 else ''} {doing}")
             continue
         for node in batch:
-            place = f" ({address(node)})" if node.state in READY and address(node) else ""
+            place = f" ({address(node)})" if node.state in READY and address(node) not in ("", None, node.id) else ""
             lines.append(f"{kind} {node.id}{place} {doing}")
     return lines
 

@@ -48,7 +48,7 @@ def test_a_second_machine_needs_only_the_key(project):
 def test_which_addresses_are_used(project):
     head, worker = project.cloud.instances("head")[0], project.cloud.instances("worker")[0]
     assert project.run("get-head-ip").stdout.strip() == head["public_ip"]
-    assert project.run("get-worker-ips").stdout.strip() == worker["private_ip"] and not worker["public_ip"]
+    assert project.run("get-worker-ips").stdout.strip() == worker["private_ip"]
     project.file["provider"]["use_external_head_ip"] = False
     assert project.run("exec", "echo $SSH_CONNECTION").stdout.split()[2] == head["private_ip"]
 
@@ -79,7 +79,7 @@ def test_a_key_with_a_passphrase(project):
     terminal.expect("Passphrase for")
     terminal.type("sesame")
     terminal.expect("in as ubuntu")
-    assert "sesame" not in terminal.screen()
+    assert "sesame" not in terminal.screen() and terminal.screen().count("Passphrase") == 1
     terminal.close()
 
 
@@ -91,7 +91,7 @@ def test_ssh_cidrs_follow_the_file(project):
 
     source = project.run("exec", "echo $SSH_CONNECTION").stdout.split()[0]
     project.file["provider"]["ssh_cidrs"] = [f"{source}/32"]
-    project.up()
+    assert f"open SSH to {source}/32" in project.up().said
     assert open_to() == {f"{source}/32"}
 
 

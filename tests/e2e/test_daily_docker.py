@@ -62,14 +62,20 @@ def test_an_edited_file_shows_inside_and_ray_runs_on(project):
     assert (inside(project, "cat conf/one.txt"), inside(project, SESSION)) == (["edited"] * 2, session)
 
 
-def test_an_image_that_cannot_be_pulled_costs_nothing(project, monkeypatch):
+def test_a_wrong_image_costs_nothing(project, monkeypatch):
     session = inside(project, SESSION)
-    monkeypatch.setitem(project.file["docker"], "image", "minicloud/ray:absent")
+    monkeypatch.setitem(project.file["docker"], "image", "minicloud/RAY")  # refused by name, so no registry is asked
     assert project.up(check=False).returncode == 1
     assert inside(project, SESSION) == session
 
 
-def test_changed_options_replace_the_container_even_with_no_restart(project):
-    project.file["docker"]["run_options"] = ["-e FLAVOUR=new"]
+def test_a_changed_image_and_options_replace_the_container_even_with_no_restart(project):
+    project.on_all("sudo docker tag minicloud/ray:latest minicloud/ray:next")
+    project.file["docker"] |= {
+        "image": "minicloud/ray:next",
+        "pull_before_run": False,
+        "run_options": ["-e FLAVOUR=new"],
+    }
     assert "restart Ray on every node" in project.up("--no-restart").said
     assert inside(project, "echo $FLAVOUR; cat ran") == ["new\nsetup"] * 2
+    assert project.on_all("sudo docker ps -a --format '{{.Image}}'") == ["minicloud/ray:next"] * 2

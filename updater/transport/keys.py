@@ -100,7 +100,7 @@ def _unlock(path: str, data: bytes, ask_passphrase: Callable[[str], str] | None)
     if ask_passphrase is None:
         message = f"The SSH key {path} has a passphrase, and ssh-agent does not hold the key."
         raise UsageError(message, f"Run `ssh-add {path}` first.", code="bad_key")
-    passphrase = ask_passphrase(f"Passphrase for {path}")
+    passphrase = ask_passphrase(str(path))
     try:
         return _login_key([_parse(data, passphrase.encode() or None)], path)
     except (ValueError, _Locked):
