@@ -12,7 +12,8 @@ DEFAULT_HEAD_TYPE = "ray.head.default"
 AWS_HEAD = {"InstanceType": "m5.large"}
 AWS_WORKER = {"InstanceType": "m5.large", "InstanceMarketOptions": {"MarketType": "spot"}}
 
-INSTALL_RAY = f"command -v ray >/dev/null || pip install 'ray[default]=={PINNED_RAY}'"
+# On a Python that the pinned release does not support, this gives the last one that does.
+INSTALL_RAY = f"command -v ray >/dev/null || pip install 'ray[default]<={PINNED_RAY}'"
 _MORE_FILES = 'ulimit -n 65536 2>/dev/null || ulimit -n "$(ulimit -Hn)" 2>/dev/null'
 _COMMANDS = {
     "setup_commands": [INSTALL_RAY],

@@ -46,7 +46,9 @@ def build_request(
     if recipe.template_version:
         request["LaunchTemplate"] = {**settings["LaunchTemplate"], "Version": recipe.template_version}
     if recipe.cluster_key:
-        request["KeyName"] = launching.key_name
+        request.pop("KeyName", None)
+        if launching.key_name:  # EC2 imports only some kinds of key, and user data authorizes it in any case
+            request["KeyName"] = launching.key_name
     if profile and not settings.get("IamInstanceProfile"):
         request["IamInstanceProfile"] = {"Name": profile}
     _set_network(request, settings, recipe, order.offering.subnet, launching.group_id)

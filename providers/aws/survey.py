@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from muster.model import Instance, Market, Problem, Role
-from muster.providers.aws import disks, groups, iam, images, keys, names, network, reading, supplies
+from muster.providers.aws import disks, groups, iam, images, keys, names, network, reading, supplies, templates
 from muster.providers.aws.cache import Cache
 from muster.providers.aws.recipes import HEAD, GroupFound, Image, Recipe, Surveyed, Wish, uses_efa
 from muster.providers.aws.session import Aws
@@ -95,7 +95,7 @@ class _Judge:
         types, problems = supplies.usable_types(wish, base, found.types, found.zones, subnets)
         fit = self._image_fit(key, base)
         image, baked = self._baked(key, base, images.fitted(fit, chain))
-        self.problems += [*problems, *disks.problems(wish, base)]
+        self.problems += [*problems, *disks.problems(wish, base), *templates.clashes(wish, bool(place.ask_public_ip))]
         self.recipes[key] = Recipe(
             image=image,
             template=wish.template,

@@ -51,6 +51,20 @@ def read_user_data(aws: Aws, reference: Mapping[str, Any], number: str) -> bytes
     return base64.b64decode(version.get("LaunchTemplateData", {}).get("UserData", ""))
 
 
+def clashes(wish: Wish, asks_public_ip: bool) -> list[Problem]:
+    """A request cannot undo its template's top-level groups, and EC2 judges the two together."""
+    if wish.template.get("SecurityGroups"):
+        why = "names its security groups by name, which EC2 refuses beside a subnet"
+    elif wish.template.get("SecurityGroupIds") and wish.node_type.node_config.get("NetworkInterfaces"):
+        why = "has top-level security groups, which EC2 refuses beside NetworkInterfaces"
+    elif wish.template.get("SecurityGroupIds") and asks_public_ip:
+        why = "has top-level security groups, which EC2 refuses beside the interface that asks for a public address"
+    else:
+        return []
+    fix = "Move the template's groups onto its network interface, or to SecurityGroupIds in node_config."
+    return [wish.problem("warning", "template_groups", "node_config.LaunchTemplate", f"its launch template {why}", fix)]
+
+
 def _version(aws: Aws, reference: Mapping[str, Any], number: str) -> Json | None:
     which = {key: reference[key] for key in ("LaunchTemplateId", "LaunchTemplateName") if key in reference}
     found = aws.call("ec2:DescribeLaunchTemplateVersions", Versions=[number], **which)["LaunchTemplateVersions"]

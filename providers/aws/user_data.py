@@ -69,6 +69,11 @@ def unpack(data: str | bytes) -> bytes:
     return raw.lstrip()
 
 
+def size_of(theirs: str | bytes) -> int:
+    """The bytes that the user's own user data takes as a part."""
+    return len(_their_part(own).encode()) if (own := unpack(theirs)) else 0
+
+
 def _is_mime(data: bytes) -> bool:
     return re.match(rb"(From .*\n)?(content-type|mime-version):", data, re.IGNORECASE) is not None
 

@@ -50,7 +50,7 @@ def test_a_provider_alone_is_enough():
     assert cluster.node_types[cluster.head_type].node_config == {"InstanceType": "m5.large"}
     assert [worker.market for worker in cluster.worker_types] == [Market.SPOT]
     assert runs(cluster.head_commands.setup) == [
-        f"command -v ray >/dev/null || pip install 'ray[default]=={PINNED_RAY}'"
+        f"command -v ray >/dev/null || pip install 'ray[default]<={PINNED_RAY}'"
     ]
     assert "--dashboard-host=127.0.0.1" in cluster.head_commands.start[-1].run
 

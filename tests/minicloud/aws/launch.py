@@ -1,6 +1,7 @@
 """RunInstances."""
 
 from dataclasses import dataclass
+from ipaddress import ip_address
 from typing import Any
 
 from moto.core.types import Base64EncodedString
@@ -96,6 +97,10 @@ class Launcher:
         message = f"The key pair '{params.get('KeyName')}' does not exist"
         refuse_if(params.get("KeyName") and not pair, "InvalidKeyPair.NotFound", message)
         subnet = self._subnet(call, instance_type)
+        for holder in (params, *params.get("NetworkInterfaces", [])[:1]):
+            if address := holder.get("PrivateIpAddress"):
+                message = f"Address {address} does not fall within the subnet's address range"
+                refuse_if(ip_address(address) not in subnet.cidr, "InvalidParameterValue", message)
         profile = self.iam.profile_for_ec2(params["IamInstanceProfile"]) if params.get("IamInstanceProfile") else None
         volumes = plan_volumes(image.block_device_mappings[0], params.get("BlockDeviceMappings", []))
         for ebs in volumes.values():
