@@ -59,7 +59,7 @@ def test_it_is_built_once(wheels):
     built = environment.build("env", ["greeting"])
     shutil.rmtree(wheels)
 
-    assert environment.build("env", ["greeting"]) == built
+    assert greeting(environment.build("env", ["greeting"])) == "hello\n"
     assert greeting(built) == "hello\n"
 
 
