@@ -206,7 +206,7 @@ def _foreground(file: ClusterFile, handle: Handle, link: Link, job: execute.Job)
         output.say("The cluster will end when this command does, by Ctrl-C too.")
     # A remote terminal would hang up on the job when the connection goes, and --stop promises otherwise.
     code = execute.Running(handle, link, job, _streams(with_terminal=not job.stop)).finish()
-    if job.stop and not execute.can_end_cluster(link):
+    if job.stop and execute.monitor_has_died(link):
         message = f"The command exited with {code}, but the monitor has stopped, so the cluster is not ending."
         raise NotReady(message, f"Run `{file.command('down')}`.")
     if job.stop:

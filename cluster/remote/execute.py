@@ -108,10 +108,18 @@ def can_end_cluster(head: Link) -> bool:
     """It is the monitor that ends it."""
     from muster.cluster import head_files
 
+    return head_files.read_progress(head.transport).live_bulletin is not None
+
+
+def monitor_has_died(head: Link) -> bool:
+    """For afterwards, when a head that is gone or empty means that the cluster has ended."""
+    from muster.cluster import head_files
+
     try:
-        return head_files.read_progress(head.transport).live_bulletin is not None
-    except Unreachable:
-        return True  # it has been quick about it, or the command that comes next will say so
+        view = head_files.read_progress(head.transport)
+    except (MusterError, OSError):
+        return False
+    return view.bulletin is not None and view.live_bulletin is None
 
 
 def launcher(link: Link, program: Multiplexer) -> str:

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from muster.autoscaler.monitor.protocol import END_FILE
+from muster.autoscaler.monitor.protocol import BULLETIN_FILE, END_FILE
 from muster.cluster.remote.execute import launcher
 from tests.cli.world import ROOT, eventually, is_running
 from tests.needs import require
@@ -90,8 +90,9 @@ def test_stop_does_not_promise_what_a_dead_monitor_cannot_do(muster, world):
     world.set_monitor_age(600)
     before = muster("exec", world.config, "--stop", "touch ran")
     assert (before.exit_code, (world.head / "ran").exists()) == (255, False)
+    (world.head / BULLETIN_FILE).rename(world.head / "stale")
     world.set_monitor_age(-600)
-    during = muster("exec", world.config, "--stop", "rm .muster/monitor/status.json")
+    during = muster("exec", world.config, "--stop", f"mv stale {BULLETIN_FILE}")
     assert during.exit_code == 255 and "not ending" in " ".join(during.stderr.split())
 
 

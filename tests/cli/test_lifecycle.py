@@ -15,10 +15,12 @@ from muster.cli.views.progress import Progress, changed_lines
 from muster.cli.views.status import status_view
 from muster.cluster import fleet
 from muster.cluster.api import Cluster
+from muster.cluster.handle import Handle
 from muster.cluster.results import Change, DownResult, Question, UpOptions
 from muster.errors import UsageError
 from muster.model import NodeRows, NodeState, Note, Transfer, Usage
 from muster.providers.base import BakedImage
+from muster.schemas.config import ClusterConfig, ProviderConfig
 from tests.cli import samples
 
 NOW = time.time()
@@ -29,6 +31,7 @@ class StandIn:
         self.current = samples.small(NOW)
         self.ended = DownResult("demo", ("i-1", "i-2"), ("i-3",), still_billing="140 GB of disks")
         self.asked = None
+        self.handle = Handle(ClusterConfig("demo", ProviderConfig("aws", region="us-west-2")))
 
     def open(self, path, **options):
         self.opened = options
@@ -208,3 +211,11 @@ def test_numbers_read_well():
     assert [words.duration(s) for s in (-1, 59.6, 61, 3599, 90000)] == ["0s", "1m", "1m 01s", "59m", "1d 1h"]
     assert [words.number(n) for n in (0, 100, 0.0001, 1200.5)] == ["0", "100", "0.0001", "1,200.5"]
     assert words.usage("memory", Usage(2**29, 2**34)) == "512 MiB/16 GiB"
+
+
+def test_a_row_never_goes_back_to_launching(capsys):
+    booting = samples.node(1, "cpu", NodeState.BOOTING, 0.0)
+    with Progress() as progress:
+        for state in (NodeState.BOOTING, NodeState.LAUNCHING, NodeState.BOOTING):
+            progress.report(NodeRows((dataclasses.replace(booting, state=state),)))
+    assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["booting"]

@@ -1,11 +1,13 @@
+import shutil
 import subprocess
 
 import pytest
 
 from muster.model import Role
 from muster.schemas.config import Docker, Step
-from muster.updater import paths
-from muster.updater.agent import layout
+from muster.schemas.defaults import with_defaults
+from muster.updater import paths, synced_steps
+from muster.updater.agent import layout, login
 from muster.updater.files.digests import MountDigests
 from muster.updater.plan import Phase
 from muster.updater.recipe import setup_chain
@@ -110,3 +112,28 @@ def test_a_file_sent_into_a_folder_is_mounted_alone():
 
 def test_the_agent_and_its_callers_agree_on_paths():
     assert (layout.AGENT_DIR, layout.REPORT, layout.SETUP_LOG) == (paths.AGENT_DIR, paths.REPORT_FILE, paths.SETUP_LOG)
+
+
+def test_default_commands_are_shown_by_name_and_edited_ones_as_written():
+    defaults = with_defaults({"provider": {"type": "aws"}})
+    start = defaults["head_start_ray_commands"]
+    steps = recipe(defaults["setup_commands"], [*start, start[1] + " && echo mine"]).steps
+    assert [step.label for step in steps] == ["install Ray, if it is missing", "", "start Ray", ""]
+
+
+def test_synced_files_cross_from_one_container_to_another(tmp_path):
+    """Here a container is a second home folder."""
+    engine = tmp_path / "docker"
+    engine.write_text('#!/bin/sh\n[ $1 = exec ] || exit 0\nshift 3; HOME=$HOME/inside exec "$@"\n')
+    engine.chmod(0o755)
+    made = tmp_path / "inside/it's $made"
+    (made / "mounted").mkdir(parents=True)
+    (made / "note").write_text("text")
+    for script in (synced_steps.copy_out, synced_steps.copy_in):
+        text = script(Docker("image", "box"), ["~/it's $made/", "~/absent"], ["~/it's $made/mounted"])
+        assert login.runs_on_host(text)
+        subprocess.run(["bash", "-c", text], env={"HOME": tmp_path, "PATH": f"{tmp_path}:/usr/bin:/bin"}, check=True)
+        if script is synced_steps.copy_out:
+            shutil.rmtree(made)
+    assert {path.name: path.read_text() for path in made.iterdir()} == {"note": "text"}
+    assert synced_steps.unmounted(["~/app/out", "~/apple", "/app"], ["~/app"]) == ["~/apple", "/app"]
