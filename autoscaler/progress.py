@@ -50,6 +50,7 @@ def first_line(command: str) -> str:
 
 
 def step_failure(instance: Instance, step: StepReport, now: float) -> Failure:
+    culprit = "the docker section" if step.phase is Phase.CONTAINER else "the command"
     return Failure(
         now,
         "step_failed",
@@ -59,5 +60,5 @@ def step_failure(instance: Instance, step: StepReport, now: float) -> Failure:
         command=step.command,
         exit_code=step.exit_code,
         output=step.output,
-        hint="Correct the command and run `muster up` again: it resumes at this step.",
+        hint=f"Correct {culprit} and run `muster up` again: it resumes at this step.",
     )

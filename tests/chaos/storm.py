@@ -18,6 +18,7 @@ STEP_S = 4.0
 STORM_STEPS = 16
 CALM_S = 900.0  # to converge in
 LONGEST_LAG_S = 16.0
+LONGEST_LIFE_S = 3000.0
 
 
 def random_config(rng):
@@ -49,6 +50,7 @@ class Storm:
         self.seen = Counter()  # the faults that struck
         self._lag_s = rng.choice([0, 0, 5, LONGEST_LAG_S - 2])
         self._fury = rng.choice([0.3, 1, 1, 2])
+        self._give_up_at = sim.clock.now + LONGEST_LIFE_S
         self._later = []  # (when, what)
         sim.nodes.boot_s = rng.choice([0, 4])
         sim.job_delay_s = lambda lane: 6.0 if self._strikes("slow call", 0.03) else 0.0
@@ -194,6 +196,7 @@ class Storm:
     def _after_tick(self):
         self._check_limits()
         sim = self.sim
+        assert sim.clock.now < self._give_up_at, "a command never returned"
         due = [act for at, act in self._later if at <= sim.clock.now]
         self._later = [(at, act) for at, act in self._later if at > sim.clock.now]
         for act in due:

@@ -7,7 +7,8 @@ import pytest
 
 from muster.autoscaler.monitor import roster
 from muster.autoscaler.monitor.departures import Departures
-from muster.cluster.sweep import Sweep
+from muster.cluster import down
+from muster.cluster.results import DownResult
 from tests.chaos.laptop import Laptop
 from tests.chaos.storm import Storm
 
@@ -47,8 +48,9 @@ def skip_the_drain(self, worker, reason):
     self.end(worker, reason, may_park=False)
 
 
-def leave_at_once(self):
-    return []
+def trust_the_first_listing(handle, sweep, left=()):
+    handle.provider.made.clear()
+    return DownResult(handle.config.name, (), (), ())
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def leave_at_once(self):
         (roster, "enrol_launched", forget_launches, "over max_workers"),
         (Departures, "retire", skip_the_drain, "ended while busy"),
         (Departures, "retire", lambda *arguments: None, "not within"),
-        (Sweep, "finish", leave_at_once, "left after `down`"),
+        (down, "conclude", trust_the_first_listing, "left after `down`: .Instance"),
     ],
 )
 def test_it_catches_a_product_broken_on_purpose(owner, name, broken, symptom, laptop, monkeypatch):

@@ -78,7 +78,9 @@ class FakeEngine:
                 total = self._resources_of(node.id)
                 self.raylets[node.id] = Raylet(node.id, node.start_stamp, node is head, total, dict(total), now, now)
         self._schedule(now)
-        if self.stale_s:
+        if not self.stale_s:
+            self._past.clear()
+        else:
             self._past.append((now, self._snapshot()))
             while len(self._past) > 1 and self._past[1][0] <= now - self.stale_s:
                 self._past.popleft()
