@@ -21,7 +21,7 @@ def down(
     config = handle.config
     instances = handle.instances()
     fate = fates(config, instances, terminate=terminate, workers_only=workers_only, keep_min_workers=keep_min_workers)
-    changes = _changes(instances, fate)
+    changes = _changes(instances, fate, existing_hosts=config.provider.type == "local")
     if changes and not confirm(
         Question(f"End {'the workers of ' if workers_only else ''}{config.name}?", changes=changes)
     ):
@@ -115,7 +115,13 @@ def name_nodes(instances: Sequence[Instance]) -> str:
     return " and ".join([*heads, *([count(workers, "worker")] if workers else [])])
 
 
-def _changes(instances: Sequence[Instance], fate: Callable[[Instance], Fate]) -> tuple[Change, ...]:
+def _changes(
+    instances: Sequence[Instance], fate: Callable[[Instance], Fate], *, existing_hosts: bool
+) -> tuple[Change, ...]:
+    if existing_hosts:
+        leaving = [instance for instance in instances if fate(instance) is not Fate.KEEP]
+        text = f"{name_nodes(leaving)}: the engine and Muster's processes end, and the hosts stay on"
+        return (Change("release", text),) if leaving else ()
     changes = []
     if ending := [instance for instance in instances if fate(instance) is Fate.TERMINATE]:
         disks = "; their disks will be lost" if any(instance.disk_gb for instance in ending) else ""

@@ -16,8 +16,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _RATES = {  # size, and refill a second
-    "RunInstances": (5, 2),
-    "StartInstances": (5, 2),
+    "RunInstances": (4, 2),  # one less than EC2's, since requests that leave evenly spaced do not arrive so
+    "StartInstances": (4, 2),
     "TerminateInstances": (100, 5),
     "CreateTags": (100, 10),
 }

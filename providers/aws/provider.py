@@ -67,8 +67,6 @@ class AwsProvider:
         if recipe.template_has_user_data and not node_config.get("UserData"):
             template_data = templates.read_user_data(self._aws, node_config["LaunchTemplate"], recipe.template_version)
         arguments = request.build_request(self._config, launching, order, profile, template_data)
-        if recipe.cluster_key and not launching.key_name:  # EC2 cannot import this login key
-            del arguments["KeyName"]
         return launch.launch(self._aws, self._fleet, launching, order, arguments)
 
     def start(self, ids: Sequence[str]) -> None:

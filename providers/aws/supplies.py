@@ -73,9 +73,9 @@ def resources(wish: Wish, facts: TypeFacts, *, head: bool) -> Resources:
 def request_problems(wish: Wish) -> list[Problem]:
     """What would get every launch refused, or defeat the file's intent."""
     found = []
-    size, room = len(user_data.unpack(wish.settings.get("UserData") or "")), AWS_MAX_USER_DATA - AWS_OWN_USER_DATA
+    size, room = user_data.size_of(wish.settings.get("UserData") or ""), AWS_MAX_USER_DATA - AWS_OWN_USER_DATA
     if size > room:
-        message = f"UserData has {size} bytes; EC2 takes {AWS_MAX_USER_DATA}, of which Muster needs about a quarter"
+        message = f"UserData has {size} bytes; EC2 takes {AWS_MAX_USER_DATA}, of which Muster needs about a third"
         fix = "Move some of it to initialization_commands or file_mounts."
         found.append(wish.problem("error", "user_data_size", "node_config.UserData", message, fix))
     for specification in wish.settings.get("TagSpecifications") or ():

@@ -167,7 +167,7 @@ def test_attaching_the_heads_profile(answer, done):
 def test_launches_stay_inside_their_bucket():
     now = [0.0]
     buckets = Buckets(lambda: now[0])
-    assert [buckets.reserve("RunInstances") for _ in range(7)] == [0, 0, 0, 0, 0, 0.5, 1.0]
+    assert [buckets.reserve("RunInstances") for _ in range(6)] == [0, 0, 0, 0, 0.5, 1.0]
     assert buckets.reserve("DescribeInstances") == 0
     now[0] = 1.5
     assert buckets.reserve("RunInstances") == 0

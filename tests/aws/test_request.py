@@ -159,7 +159,7 @@ THEIR_MIME = (
     [
         (SCRIPT, SCRIPT),
         (base64.b64encode(SCRIPT.encode()).decode(), SCRIPT),
-        (gzip.compress(SCRIPT.encode()), SCRIPT),
+        (gzip.compress(SCRIPT.encode(), mtime=0), SCRIPT),
         (THEIR_MIME, "#!/bin/sh\nls"),
         (f"#!/bin/sh\n--{user_data.BOUNDARY}--\n", f"#!/bin/sh\n--{user_data.BOUNDARY}--\n"),
     ],

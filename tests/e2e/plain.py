@@ -1,5 +1,6 @@
 """Clusters of plain machines that share a cloud, each seen through the cloud's own records."""
 
+import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -84,6 +85,9 @@ class Plain:
         calls = self.cloud.calls("RunInstances")
         mine = {"Key": "muster:cluster", "Value": self.name}
         return [call for call in calls if any(mine in spec["Tags"] for spec in call["params"]["TagSpecifications"])]
+
+    def user_data(self):
+        return [base64.b64decode(call["params"]["UserData"]).decode() for call in self.launches()]
 
     def leftovers(self):
         return self.ids() + self.resources()

@@ -6,6 +6,9 @@ from muster.constants import UNSTARTED_NODE_S
 from tests.e2e.harness import MONITOR_LOG
 from tests.e2e.plain import PATIENCE_S, Plain, eventually, node_type, side_by_side, soon
 
+# An instance sees the load of the machine that runs the tests, so give it counters of its own.
+QUIET = "sed '1c cpu 0 0 0 1000000000000 0 0 0 0' /proc/stat > ~/stat && sudo mount --bind ~/stat /proc/stat"
+
 
 def warns_then_ends(cluster, limit):
     follower = cluster.spawn("monitor")
@@ -54,7 +57,7 @@ def max_cost_survives_a_restart_and_needs_prices(cloud):
 
 
 def idle_minutes_waits_for_whoever_is_attached(cloud):
-    cluster = Plain(cloud, "idle", limits={"idle_minutes": 0.4}).up()
+    cluster = Plain(cloud, "idle", limits={"idle_minutes": 0.4}, setup_commands=[QUIET]).up()
     shell = cluster.spawn("attach", terminal=True)
     time.sleep(32)
     assert cluster.states() == ["running"]
@@ -74,7 +77,7 @@ def a_node_that_nobody_sets_up_ends_itself(cloud):
     up.kill()
     eventually(lambda: not cluster.ids(), "it to power off")
     assert [i["reason"] for i in cluster.instances(live=False)] == ["Client.InstanceInitiatedShutdown"]
-    script = cluster.launches()[0]["params"]["UserData"]
+    (script,) = cluster.user_data()
     assert f"muster-watchdog ubuntu {UNSTARTED_NODE_S:.0f} " in script, "the same loop keeps the 30 minutes"
     cluster.end()
 

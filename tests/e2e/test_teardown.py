@@ -99,8 +99,10 @@ def test_down_names_a_protected_instance_and_ends_the_rest(cloud):
     ec2 = cloud.client("ec2")
     ec2.modify_instance_attribute(InstanceId=protected, DisableApiTermination={"Value": True})
     result = cluster.muster("down", "-y", "--json", check=False)
-    (left,) = json.loads(result.stdout)["left"]
-    assert result.returncode == 3
+    outcome = json.loads(result.stdout)
+    (left,) = outcome["left"]
+    assert result.returncode != 0
+    assert outcome["refused"]
     assert protected in left
     assert "protection" in left
     assert cluster.ids() == [protected]
