@@ -63,6 +63,9 @@ def _check_container(document: Document, findings: Findings) -> None:
     elif not _CONTAINER_NAME.fullmatch(name) and not is_unfilled(name):
         message = f"docker does not accept {quote(name)} as a container's name"
         findings.error(("docker", "container_name"), "bad_value", message, "Use letters, digits and `_ . -`.")
+    elif len(name) == 1 and not docker.get("use_podman"):
+        message = "docker needs a container's name to have at least two characters"
+        findings.blocks_launch(("docker", "container_name"), "bad_value", message, "Make it longer.")
     workers = [node_type for _, node_type in node_types(document) if node_type["max_workers"]]
     if document["provider"].get("type") == "local" and document["max_workers"]:
         workers = [{}]

@@ -75,12 +75,12 @@ def test_a_type_replaces_both_setup_lists_and_the_head_ignores_it():
 def test_docker_is_resolved_for_each_role_and_type():
     cluster = config(
         typed("docker: {worker_image: own, worker_run_options: [-o], pull_before_run: false}")
-        + "docker: {container_name: c, image: i, head_image: h, run_options: [-a], head_run_options: [-h],"
+        + "docker: {container_name: box, image: i, head_image: h, run_options: [-a], head_run_options: [-h],"
         " worker_run_options: [-w], use_podman: true}"
     )
-    assert cluster.head_commands.docker == Docker("c", "h", ("-a", "-h"), use_podman=True)
-    assert cluster.node_types["w"].commands.docker == Docker("c", "own", ("-a", "-o"), False, use_podman=True)
-    assert cluster.node_types["h"].commands.docker == Docker("c", "i", ("-a", "-w"), use_podman=True)
+    assert cluster.head_commands.docker == Docker("box", "h", ("-a", "-h"), use_podman=True)
+    assert cluster.node_types["w"].commands.docker == Docker("box", "own", ("-a", "-o"), False, use_podman=True)
+    assert cluster.node_types["h"].commands.docker == Docker("box", "i", ("-a", "-w"), use_podman=True)
 
 
 def test_settings_reach_the_config():

@@ -54,7 +54,7 @@ ERRORS = [
     (AWS + "setup_commands: make", 2, "must be a list"),
     (AWS + "file_mounts: {/a: ~}", 2, "reads `~` as nothing"),
     (AWS + "docker: {image: i}", 2, "no `container_name`"),
-    (AWS + "docker: {container_name: c, head_image: i}", 2, "no image for the workers"),
+    (AWS + "docker: {container_name: box, head_image: i}", 2, "no image for the workers"),
     (AWS + "auth: {ssh_proxy_use_node_id: true}", 2, "needs `ssh_proxy_command`"),
     (AWS + "auth:\n\tssh_user: x", 3, "at line 3: it is indented with a tab"),
     (AWS + "auth:\xa0\n  ssh_user: x", 2, "no-break space"),
@@ -74,7 +74,7 @@ ERRORS = [
     ("provider: {type: local, coordinator_address: 'a:1'}", 1, "list `head_ip` and `worker_ips`"),
     (LOCAL + "available_node_types: {a: {}}", 2, "takes no `available_node_types`"),
     (LOCAL + "limits: {max_cost_usd: 5}", 2, "needs prices"),
-    (EMBEDDED + "docker: {image: i, container_name: c}", 2, "cannot run docker"),
+    (EMBEDDED + "docker: {image: i, container_name: box}", 2, "cannot run docker"),
 ]
 WARNINGS = [
     (AWS + "auth: {ssh_public_key: absent.pub}", 2, "no_effect"),
@@ -212,3 +212,9 @@ def test_credentials_reach_the_config():
 def test_a_problem_that_the_account_reveals_is_given_its_line(text, path, line):
     (problem,) = locate(checked(text).file, [Problem("error", "code", path, "message")])
     assert problem.line == line
+
+
+@pytest.mark.parametrize(("launching", "severity"), [(False, "warning"), (True, "error")])
+def test_docker_refuses_a_container_name_of_one_character(launching, severity):
+    (problem,) = checked(AWS + "docker: {image: i, container_name: c}", launching=launching).problems
+    assert (problem.severity, problem.line) == (severity, 2)

@@ -97,13 +97,13 @@ def test_the_quick_path_gives_the_full_config(path):
 def test_a_damaged_file_still_finds_its_cluster(damage):
     cluster = existing(
         f"metadata: &user admin\ncluster_name: live\n{damage}\n{provider('use_internal_ips: true')}"
-        "auth: {ssh_user: *user}\nengine: none\ndocker: {image: i, container_name: c}\n"
+        "auth: {ssh_user: *user}\nengine: none\ndocker: {image: i, container_name: box}\n"
     )
     assert (cluster.name, cluster.provider.region, cluster.provider.use_internal_ips) == ("live", "us-west-2", True)
     assert (cluster.auth.ssh_user, cluster.engine, cluster.head_commands.docker.container_name) == (
         "admin",
         "none",
-        "c",
+        "box",
     )
 
 
