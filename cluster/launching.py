@@ -17,7 +17,7 @@ from muster.cluster.handle import Handle
 from muster.constants import HEAD_POLL_S, LAUNCH_REPLAY_DEADLINE_S
 from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
 from muster.model import Instance, Note, Power, Role
-from muster.providers.base import Blueprint, LaunchOrder, Prices
+from muster.providers.base import Blueprint, LaunchOrder, Offering, Prices
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class Launcher:
         while len(got) < count:
             offering = pools.pick(node_type, offerings, now)
             if offering is None:
-                raise CloudRefused(pools.explain(node_type, offerings, now, retries=False), code="no_capacity")
+                raise self._nothing_left(node_type, offerings, now)
             batch = pools.batch(node_type, offering, count - len(got), now)
             order = make_order(config, role, node_type, offering, batch, head_key=self._head_key, prices=self._prices())
             try:
@@ -121,6 +121,12 @@ class Launcher:
                 pools.refused(order, refusal, now)
                 self._handle.report(Note(f"{describe(offering)} was refused: {refusal.cloud_code}", warning=True))
         return got
+
+    def _nothing_left(self, node_type: str, offerings: Sequence[Offering], now: float) -> CloudRefused:
+        refusals = [rest.refusal for offering in offerings if (rest := self._pools.resting(node_type, offering, now))]
+        if refusals and all(refusal.remedy is Remedy.SMALLER for refusal in refusals):  # waiting lifts no quota
+            return CloudRefused(refusals[0].message, refusals[0].hint, code="no_capacity")
+        return CloudRefused(self._pools.explain(node_type, offerings, now, retries=False), code="no_capacity")
 
     def _place(self, order: LaunchOrder) -> list[Instance]:
         def launch() -> list[Instance]:

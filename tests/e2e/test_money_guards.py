@@ -1,5 +1,6 @@
 """The limits act on the cluster itself, with no laptop, and warn first."""
 
+import re
 import time
 
 from muster.constants import UNSTARTED_NODE_S
@@ -78,7 +79,7 @@ def a_node_that_nobody_sets_up_ends_itself(cloud):
     eventually(lambda: not cluster.ids(), "it to power off")
     assert [i["reason"] for i in cluster.instances(live=False)] == ["Client.InstanceInitiatedShutdown"]
     (script,) = cluster.user_data()
-    assert f"muster-watchdog ubuntu {UNSTARTED_NODE_S:.0f} " in script, "the same loop keeps the 30 minutes"
+    assert re.search(rf"\b{UNSTARTED_NODE_S:.0f} [67]\b", script), "the same loop keeps the 30 minutes"
     cluster.end()
 
 

@@ -78,6 +78,10 @@ def test_a_minute_without_the_api_ends_nothing_and_the_monitor_carries_on(cloud)
     assert sold_out.returncode == 3
     assert "m5.large on-demand in us-west-2a was refused: InsufficientInstanceCapacity" in sold_out.stderr
     assert refused.leftovers() == []
+    over_quota = Plain(cloud, "over-quota", head=node_type("g4dn.xlarge"))
+    cloud.ctl("quota", "g/on-demand", 0)
+    assert "Service Quotas" in over_quota.muster("up", "-y", check=False).stderr
+    assert over_quota.leftovers() == []
     cloud.ctl("fail-late", "Client.VolumeLimitExceeded", 1)
     late = refused.muster("up", "-y", check=False)
     assert late.returncode != 0
