@@ -93,7 +93,7 @@ def hand_over(
         code=monitor_install.code_digest(),
         mount_targets=mount_targets(config.files),
         files_digest=facts.digests.total,
-        rollout=rollout,
+        rollout=facts.applied(rollout),
         handed=tuple(workers),
         prices=facts.prices(),
     )

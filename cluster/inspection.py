@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
 from muster.autoscaler.engines.wiring import adapt_commands, engine_port
-from muster.autoscaler.monitor.protocol import Secrets
+from muster.autoscaler.monitor.protocol import Rollout, Secrets
 from muster.autoscaler.orders import HEAD_SUPPLY
 from muster.cluster import head_files, hosts
 from muster.cluster.background import in_background, outcome
@@ -42,6 +42,10 @@ class Facts:
     @property
     def head(self) -> Instance | None:
         return pick_head(self.instances)
+
+    def applied(self, rollout: Rollout) -> Rollout:
+        """--no-restart spares a running engine. One that is dead is started all the same."""
+        return replace(rollout, restart=rollout.restart or self.engine_dead)
 
     def prices(self, wait_s: float | None = 0.0) -> Prices:
         """Those known by then."""

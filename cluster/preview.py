@@ -174,7 +174,7 @@ def _updates(facts: Facts, intent: Intent) -> Iterator[Change]:
 
 
 def _node_updates(facts: Facts, intent: Intent, view: HeadView, before: Spec, secrets: Secrets) -> Iterator[Change]:
-    config, rollout = facts.config, intent.rollout
+    config, rollout = facts.config, facts.applied(intent.rollout)
     if not view.has_files(facts.digests.total) and facts.digests.files:
         yield Change("copy", "the mounted files that changed, to every node")
     spec = dataclasses.replace(before, config=config, rollout=rollout, head_resources=facts.survey.head_resources)

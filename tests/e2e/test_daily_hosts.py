@@ -56,6 +56,9 @@ def test_ray_comes_and_goes(project):
 def test_a_new_host_key_is_accepted_only_from_known_hosts(project):
     keys = project.on_all("cat .ssh/authorized_keys")
     project.file |= {"engine": "none", "worker_start_ray_commands": ["nohup sleep 8888 &"]}
+    project.up()
+    project.run("down", "-y")
+    project.ran()
     key = "/etc/ssh/ssh_host_ed25519_key"
     renew = f"sudo sh -c 'rm {key}*; ssh-keygen -q -t ed25519 -N \"\" -f {key}'; cat {key}.pub"
     public = project.on(project.ids()[0], renew)

@@ -40,4 +40,4 @@ def test_a_changed_node_config_replaces_workers_and_their_logs_stay(project):
     assert "replace 1 worker of type cpu" in project.up().said
     wait_for(lambda: old not in project.ids())
     assert project.head == head and [i["type"] for i in project.cloud.instances("worker")] == ["m5.xlarge"]
-    assert "echo new" in project.run("logs", old).stdout
+    assert "start Ray" in project.run("logs", old).stdout
