@@ -164,7 +164,7 @@ def confirm(question: str, *, yes: bool = False, default: bool = False) -> bool:
         answer = line.strip().lower()
         if not line:
             click.echo(err=True)
-            return False
+            return default
         if answer in ("", "y", "yes", "n", "no"):
             return answer.startswith("y") if answer else default
 
