@@ -14,7 +14,7 @@ from muster.cli.views import words
 from muster.cli.views.plan import down_summary, up_summary
 from muster.cli.views.progress import Progress
 from muster.cluster.results import UpOptions
-from muster.errors import MusterError
+from muster.errors import CloudRefused, MusterError
 
 
 def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
@@ -120,7 +120,9 @@ def down(
     failure = None
     if result.left:
         message = f"Could not remove: {', '.join(result.left)}."
-        failure = MusterError(message, f"Run `{file.command('down')}` again.", code="leftovers")
+        flags = {" --terminate": terminate, " --workers-only": workers_only, " --keep-min-workers": keep_min_workers}
+        again = file.command("down") + "".join(flag for flag, given in flags.items() if given)
+        failure = (CloudRefused if result.refused else MusterError)(message, f"Run `{again}` again.", code="leftovers")
     output.conclude(result, failure)
 
 

@@ -219,3 +219,11 @@ def test_a_row_never_goes_back_to_launching(capsys):
         for state in (NodeState.BOOTING, NodeState.LAUNCHING, NodeState.BOOTING):
             progress.report(NodeRows((dataclasses.replace(booting, state=state),)))
     assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["booting"]
+
+
+def test_a_refused_down_exits_3_and_repeats_its_flags(muster, monkeypatch):
+    stand_in = StandIn()
+    stand_in.ended = DownResult("demo", left=("i-1",), refused=True)
+    monkeypatch.setattr(Cluster, "from_file", stand_in.open)
+    result = muster("down", "c.yaml", "-y", "--terminate")
+    assert result.exit_code == 3 and "c.yaml --terminate`" in result.stderr
