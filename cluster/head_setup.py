@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from muster import records
-from muster.autoscaler.engines.wiring import engine_token_override
+from muster.autoscaler.engines.wiring import engine_token_override, head_ends_with_ray
 from muster.autoscaler.monitor import protocol
 from muster.autoscaler.monitor.protocol import Rollout, Secrets, Spec
 from muster.autoscaler.node_plans import head_plan
@@ -90,6 +90,7 @@ def hand_over(
         started_at=view.spec.started_at if view.spec and continues else before.time - running_s,
         recipes={name: recipe for name, recipe in facts.recipes.items() if name != HEAD_SUPPLY},
         head_resources=facts.survey.head_resources,
+        head_ends_with_ray=head_ends_with_ray(config),
         code=monitor_install.code_digest(),
         mount_targets=mount_targets(config.files),
         files_digest=facts.digests.total,

@@ -116,6 +116,7 @@ class NodeReport:
     phase_s: Mapping[str, float] = field(default_factory=dict)  # where this plan's time went
     finished: tuple[str, ...] = ()  # the fingerprints of the steps that count as done now
     start_stamp: str = ""  # new each time the start steps finish; empty while they have not, on this boot
+    coming_stamp: str = ""  # during the last start step: what start_stamp will be once it succeeds
     ever_started: bool = False
     ever_set_up: bool = False
     start_env_digest: str = ""  # of the start_env that the start steps last finished with

@@ -95,6 +95,10 @@ def engine_port(config: ClusterConfig) -> int:
     return ray_commands.head_port("\n".join(step.run for step in (*commands.setup, *commands.start))) or RAY_PORT
 
 
+def head_ends_with_ray(config: ClusterConfig) -> bool:
+    return any(ray_commands.ends_by_starting_head(step.run) for step in config.head_commands.start[-1:])
+
+
 def engine_token_override(config: ClusterConfig) -> str | None:
     """The local file that the user mounts as Ray's token, if any."""
     user = config.auth.ssh_user

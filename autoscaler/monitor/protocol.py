@@ -61,6 +61,7 @@ class Spec:
     started_at: float  # when the head was launched or resumed, by its own clock; the limits count from here
     recipes: Mapping[str, Recipe]  # by worker type
     head_resources: Resources = field(default_factory=dict)
+    head_ends_with_ray: bool = False  # `ray start --head` is the very last thing that the head runs
     code: str = ""  # a digest of the Muster that wrote this, so that a new release reaches every agent
     mount_targets: tuple[str, ...] = ()
     files_digest: str = ""

@@ -13,7 +13,7 @@ from muster.autoscaler.snapshot import Member, Snapshot
 from muster.constants import ASSUMED_JOIN_S, LISTING_STALE_S, RECENT_FAILURES, STOPPING_WAIT_S
 from muster.model import Failure, Instance, NodeState, Power
 from muster.providers.base import LaunchOrder, Prices
-from muster.updater.plan import NodeReport, Progress
+from muster.updater.plan import NodeReport, Phase, Progress
 
 
 @dataclass
@@ -119,7 +119,20 @@ class World:
         report = self.head_report
         if report and report.progress is Progress.FAILED and not worker.marks.joined_stamp:
             return report.start_stamp
-        return self.head_stamp
+        return self.head_stamp or self._early_head_stamp
+
+    @property
+    def _early_head_stamp(self) -> str:
+        """Ray takes workers seconds before `ray start --head` returns, so if nothing follows it, they need not wait."""
+        report = self.head_report
+        if report is None or report.step is None or report.progress is not Progress.RUNNING:
+            return ""
+        step = report.step
+        is_last = step.phase is Phase.START and step.number == step.of
+        answers = (
+            self.spec.config.engine == "ray" and self.snapshot is not None and self.engine_since >= step.started_at
+        )
+        return report.coming_stamp if is_last and answers and self.spec.head_ends_with_ray else ""
 
     def is_behind(self, worker: Worker) -> bool:
         marks, rollout, stamp = worker.marks, self.spec.rollout, self.head_stamp_for(worker)

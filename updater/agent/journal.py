@@ -50,6 +50,7 @@ class Journal:
         self.started_round = 0
         self.started_env = ""
         self.start_stamp = ""
+        self.coming_stamp = ""  # what start_stamp becomes if the start step that began last ends the start
         self.running: Optional[Json] = None
         self.failed: Optional[Json] = None
         # Figures for one plan's id.
@@ -137,11 +138,11 @@ class Journal:
         if plan["id"] != self.plan_id:
             self.plan_id, self.ran, self.phase_s = plan["id"], [], {}
 
-    def begin(self, plan: Json, step: Json) -> None:
+    def begin(self, plan: Json, step: Json, new_stamp: str = "") -> None:
         fingerprint = step["fingerprint"]
         if step["phase"] == START:
             self.starting = self.starting[: self._start_position(plan)]
-            self.start_stamp = ""
+            self.start_stamp, self.coming_stamp = "", new_stamp
         elif step["phase"] in USERS_OWN and fingerprint not in self.chain:
             # Even if it fails, the step may undo whatever stood in its place, and all that came after.
             self._keep_only(fingerprints(plan, *CHAINED))
@@ -172,8 +173,8 @@ class Journal:
         if self.pending(plan) or (self.start_stamp and not (plan["restart"] and self._restart_due(plan))):
             return
         self.started, self.started_env = fingerprints(plan, START), digest(plan["start_env"])
-        self.started_round, self.start_stamp = self.round, new_stamp
-        self.starting, self.ever_started = [], True
+        self.started_round, self.start_stamp = self.round, self.coming_stamp or new_stamp
+        self.starting, self.coming_stamp, self.ever_started = [], "", True
 
     def see_container(self, found: Optional[Json]) -> None:
         """Setup lasts as long as its container exists, and the engine as long as that container runs."""
@@ -188,7 +189,7 @@ class Journal:
         self.container = found
 
     def forget_start(self) -> None:
-        self.starting, self.started, self.start_stamp = [], [], ""
+        self.starting, self.started, self.start_stamp, self.coming_stamp = [], [], "", ""
 
     def _extend_chain(self, wanted: List[str], step: Json) -> None:
         """Unless a token emptied the chain while the step ran."""

@@ -82,6 +82,7 @@ class Runner:
                 "node_id": journal.node_id,
                 "finished": journal.finished(),
                 "start_stamp": journal.start_stamp,
+                "coming_stamp": journal.coming_stamp,
                 "start_env_digest": journal.started_env,
                 "ever_started": journal.ever_started,
                 "ever_set_up": journal.ever_set_up,
@@ -136,7 +137,7 @@ class Runner:
     def _begin(self, plan: Json, step: Json) -> Json:
         shown = dict(commands.describe(plan, step), started_at=time.time())
         execution.clear()
-        self.journal.begin(plan, step)
+        self.journal.begin(plan, step, _new_stamp())
         self.journal.running = running = {
             "step": step,
             "shown": shown,

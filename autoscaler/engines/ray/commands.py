@@ -37,6 +37,10 @@ def starts_ray(text: str, *, head: bool) -> bool:
     return any(call.has("--head") or not head for call in _calls(text))
 
 
+def ends_by_starting_head(text: str) -> bool:
+    return any(call.has("--head") and not text[call.end :].strip() for call in _calls(text))
+
+
 def only_stops_ray(text: str) -> bool:
     return re.fullmatch(r"\s*ray stop(?: +-[\w=-]+)*\s*", text) is not None
 

@@ -1,0 +1,36 @@
+"""Workers may start as soon as the head's new Ray answers, if nothing follows it on the head."""
+
+import dataclasses
+
+import pytest
+
+from muster.autoscaler.engines.ray.commands import ends_by_starting_head
+from muster.updater.plan import NodeReport, Phase, Progress, StepReport
+from tests.fake.configs import cluster, kind
+from tests.fake.sim import running
+
+
+@pytest.mark.parametrize(
+    ("step_number", "ray_came_after_s", "ends_with_ray", "stamp"),
+    [(2, 1, True, "coming"), (1, 1, True, ""), (2, -1, True, ""), (2, 1, False, "")],
+    ids=["the last step", "another step follows", "the old Ray answers", "more follows in the step"],
+)
+def test_when_workers_are_let_in(step_number, ray_came_after_s, ends_with_ray, stamp):
+    world = running(cluster(kind(min_workers=1))).monitor.world
+    step = StepReport(Phase.START, "ray start --head", step_number, 2, world.engine_since - ray_came_after_s)
+    world.head_report = NodeReport(Progress.RUNNING, step=step, coming_stamp="coming")
+    world.spec = dataclasses.replace(world.spec, head_ends_with_ray=ends_with_ray)
+
+    assert [world.head_stamp_for(worker) for worker in world.workers.values()] == [stamp]
+
+
+@pytest.mark.parametrize(
+    ("command", "is_last"),
+    [
+        ("ulimit -n 65536; ray start --head --port=6379\n", True),
+        ("ray start --head && ./export-nfs.sh", False),
+        ("./start.sh", False),
+    ],
+)
+def test_what_counts_as_ending_with_ray(command, is_last):
+    assert ends_by_starting_head(command) is is_last
