@@ -10,7 +10,7 @@ LONG_TESTS := tests/e2e/ tests/engines/ tests/project/
 TESTS ?= $(LONG_TESTS) $(filter-out $(LONG_TESTS),$(sort $(dir $(wildcard tests/*/test_*.py))))
 PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 QUICK := $(PYTEST) -m "not slow" $(TESTS)
-BENCHMARKS := race planner files scale monitor_scale round_trips
+BENCHMARKS := race round_trips planner files scale monitor_scale round_trips
 OLD_RAYS := 2.9.3 2.40.0
 
 .PHONY: help demo test test-quick test-pythons test-old-ray chaos lint bench $(BENCHMARKS:%=bench-%) \
@@ -52,7 +52,7 @@ lint: $(DEV) ## ruff, mypy --strict and the layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-bench: $(BENCHMARKS:%=bench-%) ## Every benchmark. One: bench-race, -planner, -files, -scale and so on
+bench: $(BENCHMARKS:%=bench-%) ## Every benchmark. One: bench-race, -round_trips, -planner, -files, -scale and so on
 
 $(BENCHMARKS:%=bench-%): bench-%: $(DEV)
 	$(BIN)/python -m benchmarks.$*

@@ -128,8 +128,8 @@ def rig(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("ray"))
     try:
         rig.start(rig.head)
+        rig.connect()  # first: Ray 2.9 attaches a driver to any node at its address, even one that is later drained
         rig.start(rig.worker)
-        rig.connect()
         yield rig
     finally:
         rig.provider.terminate([rig.head.id, rig.worker.id])
