@@ -23,7 +23,15 @@ def machine_hash(node_type: NodeType) -> str:
 def launch_hash(config: ClusterConfig, node_type: NodeType, role: Role, head_key: str) -> str:
     """An EC2 worker trusts the head's key from its first boot, so under another head it is out of reach."""
     bound = role is Role.WORKER and config.provider.type == "aws"
-    return f"{machine_hash(node_type)}.{fingerprint(head_key)[:8] if bound else ''}"
+    return f"{machine_hash(node_type)}.{_key_mark(head_key) if bound else ''}"
+
+
+def _key_mark(head_key: str) -> str:
+    return fingerprint(head_key)[:8]
+
+
+def trusts(instance: Instance, head_key: str) -> bool:
+    return instance.launch_hash.partition(".")[2] in ("", _key_mark(head_key))
 
 
 def is_outdated(config: ClusterConfig, instance: Instance, head_key: str | None) -> bool:

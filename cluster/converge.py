@@ -91,7 +91,10 @@ class Convergence:
             head, link = (facts.link.instance, facts.link) if facts.link else (intent.head, None)
         else:
             handle.store.forget_head()
-            head, link = launcher.resume_head(intent.head) if intent.head else launcher.launch_head(), None
+            head, link = (
+                launcher.resume_head(intent.head, self._deadline) if intent.head else launcher.launch_head(),
+                None,
+            )
             self._show([])
         # A stopped head has a key that this machine may not know, and new workers would not let it in.
         knows_key = facts.secrets is not None or intent.head is None

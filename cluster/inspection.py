@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from muster.autoscaler.engines.wiring import adapt_commands, engine_port
 from muster.autoscaler.monitor.protocol import Rollout, Secrets
-from muster.autoscaler.orders import HEAD_SUPPLY
+from muster.autoscaler.orders import HEAD_SUPPLY, trusts
 from muster.cluster import head_files, hosts
 from muster.cluster.background import in_background, outcome
 from muster.cluster.handle import Handle, Link, pick_head
@@ -79,8 +79,16 @@ def inspect(handle: Handle) -> Facts:
     survey = replace(survey, problems=locate(handle.file, survey.problems))
     pricing = in_background(lambda: handle.provider.prices(survey.supplies))
     link, view, engine_dead = outcome(visit)
-    secrets = (view and view.secrets) or handle.store.known_secrets()
+    secrets = (view and view.secrets) or credible(handle.store.known_secrets(), instances)
     return Facts(config, instances, survey, digests, recipes, pricing, link, view, engine_dead, secrets)
+
+
+def credible(kept: Secrets | None, instances: Sequence[Instance]) -> Secrets | None:
+    """This machine's copy may be from an earlier cluster of the same name, and would make every worker look foreign."""
+    workers = [instance for instance in instances if instance.role is Role.WORKER]
+    if kept and workers and pick_head(instances) and not any(trusts(w, kept.head_key_public) for w in workers):
+        return None
+    return kept
 
 
 def is_still_true(facts: Facts, handle: Handle) -> bool:

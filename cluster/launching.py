@@ -14,7 +14,8 @@ from muster.autoscaler.orders import HEAD_SUPPLY, make_order
 from muster.autoscaler.pools import Pools, describe
 from muster.cluster.background import in_background, outcome
 from muster.cluster.handle import Handle
-from muster.constants import HEAD_POLL_S, LAUNCH_REPLAY_DEADLINE_S
+from muster.cluster.head_link import Deadline
+from muster.constants import BOOT_DEADLINE_S, HEAD_POLL_S, LAUNCH_REPLAY_DEADLINE_S
 from muster.errors import CloudRefused, CloudUnavailable, LaunchRefused, Remedy
 from muster.model import Instance, Note, Power, Role
 from muster.providers.base import Blueprint, LaunchOrder, Offering, Prices
@@ -68,11 +69,14 @@ class Launcher:
         self._ledger.owns_head = True
         return self._launch(Role.HEAD, self._handle.config.head_type, 1)[0]
 
-    def resume_head(self, head: Instance) -> Instance:
+    def resume_head(self, head: Instance, deadline: Deadline) -> Instance:
         self._ledger.owns_head = True
         if head.power is Power.STOPPING:
             self._handle.report(Note(f"Waiting for {head.id} to finish stopping."))
+            patience = Deadline(BOOT_DEADLINE_S)
             while any(i.id == head.id and i.power is Power.STOPPING for i in self._handle.instances()):
+                for limit in (deadline, patience):
+                    limit.check(f"{head.id} to finish stopping")
                 time.sleep(HEAD_POLL_S)
         return self._resume([head])[0]
 

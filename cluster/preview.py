@@ -160,6 +160,9 @@ def _updates(facts: Facts, intent: Intent) -> Iterator[Change]:
     view = facts.view
     if view is None or view.spec is None or view.secrets is None:
         yield Change("run", "whatever the head and the workers have not finished")
+        if intent.rollout.restart and facts.head and facts.head.host_key and view is None:
+            text = "the engine, if a step has changed; the head could not be asked. Running work would be lost."
+            yield Change("restart", text, ends_work=True)
         return
     changes = list(_node_updates(facts, intent, view, view.spec, view.secrets))
     yield from changes
@@ -200,10 +203,12 @@ def _restart(facts: Facts, supplies: Sequence[str]) -> Iterator[Change]:
     if facts.engine_dead and HEAD_SUPPLY in supplies:
         yield Change("restart", "Ray, which is not running on the head")
     elif HEAD_SUPPLY in supplies and facts.config.engine == "ray":
-        yield Change("restart", "Ray on every node. Work that is running will be lost.")
+        yield Change("restart", "Ray on every node. Work that is running will be lost.", ends_work=True)
     elif supplies:
         places = " and ".join(map(_place, supplies))
-        yield Change("restart", f"{_engine(facts)} on {places}. Work that is running there will be lost.")
+        yield Change(
+            "restart", f"{_engine(facts)} on {places}. Work that is running there will be lost.", ends_work=True
+        )
 
 
 def _engine(facts: Facts) -> str:

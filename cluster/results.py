@@ -55,6 +55,7 @@ class Change:
         "remove",
     ]
     text: str
+    ends_work: bool = False  # of a restart
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from muster.cluster.signals import unwinding_on_sigterm
 from muster.cluster.sweep import Fate
 from muster.cluster.up import up
 from muster.constants import DEFAULT_RUN_MAX_HOURS
-from muster.errors import MusterError
+from muster.errors import MusterError, Unreachable
 from muster.model import Instance, Market, Note, Role
 
 
@@ -54,7 +55,7 @@ def _finish(handle: Handle, fate: Callable[[Instance], Fate]) -> None:
     instances = [*filter(None, [head])] if handle.config.provider.type == "aws" else handle.instances()
     result = end_cluster(handle, instances, fate, announce=True)
     if result.left:
-        hint = f"Run `muster down --terminate -n {handle.config.name}` on the file."
+        hint = f"Run `muster down --terminate {_arguments(handle)}`."
         raise MusterError(f"Could not remove: {', '.join(result.left).rstrip('.')}.", hint, code="leftovers")
 
 
@@ -66,23 +67,29 @@ def run(
     confirm: Confirm,
 ) -> int:
     with temporary_cluster(handle, options, confirm) as farewell:
-        exit_code = job(handle)
-        lost = _fetch_all(handle, results)
-        if lost is None:
-            return exit_code
+        try:
+            exit_code = job(handle)
+        except Unreachable as error:
+            if not results:
+                raise
+            lost = MusterError(f"The connection was lost before anything was fetched: {error.message}")
+        else:
+            if (unfetched := _fetch_all(handle, results)) is None:
+                return exit_code
+            message = f"The command exited with code {exit_code}, but {unfetched.message}"
+            lost = MusterError(message, detail=unfetched.detail)
         farewell.fate = _keep_head
-    name, head = handle.config.name, handle.store.known_head()
     kept = (
-        "The head is a spot instance, which cannot be stopped, so it runs on until limits.max_hours."
-        if head
-        else f"The head is stopped and kept, and its disk still bills. `muster up -n {name}` resumes it."
+        "The head is a spot instance, which cannot be stopped: it and its minimum workers run until limits.max_hours."
+        if handle.store.known_head()
+        else f"The head is stopped and kept, and its disk still bills. `muster up {_arguments(handle)}` resumes it."
     )
-    raise MusterError(
-        f"The command exited with code {exit_code}, but {lost.message}",
-        f"{kept} `muster down --terminate -n {name}` ends it.",
-        code="fetch_failed",
-        detail=lost.detail,
-    )
+    hint = f"{kept} `muster down --terminate {_arguments(handle)}` ends it."
+    raise MusterError(lost.message, hint, code="fetch_failed", detail=lost.detail)
+
+
+def _arguments(handle: Handle) -> str:
+    return shlex.join([handle.file, "-n", handle.config.name])
 
 
 def _fetch_all(handle: Handle, results: Sequence[tuple[str, str]]) -> MusterError | None:

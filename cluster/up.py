@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from muster import constants as limit
-from muster.autoscaler.orders import HEAD_SUPPLY, offering_price
-from muster.cluster import undo
+from muster.cluster import limit_checks, undo
 from muster.cluster.converge import Convergence
 from muster.cluster.handle import Handle
 from muster.cluster.head_link import Deadline
@@ -21,7 +20,6 @@ from muster.cluster.results import Confirm, Question, UpOptions, UpPlan, UpResul
 from muster.cluster.waiting import HeadFailed
 from muster.errors import ClusterBusy, ConfigError, Declined, MusterError, UsageError
 from muster.model import Findings, Note
-from muster.providers.base import Prices
 
 
 def plan(handle: Handle, options: UpOptions) -> UpPlan:
@@ -107,29 +105,14 @@ def _agree(handle: Handle, facts: Facts, options: UpOptions, confirm: Confirm, d
     patience_s = limit.UNATTENDED_PRICE_WAIT_S if options.unattended else limit.PROMPT_PRICE_WAIT_S
     prices = facts.prices(wait_s=None if config.limits.max_cost_usd else patience_s)
     if config.limits.max_cost_usd:
-        _require_prices(facts, prices)
+        limit_checks.require_prices(facts, prices)
     intent = decide(facts, options, prices)
+    if intent.head_runs:
+        limit_checks.refuse_passed(config.limits, facts.view)
     preview = describe(facts, intent, prices, time.time())
     if not confirm(Question(question(config, intent, preview), preview)):
         raise Declined
     return intent
-
-
-def _require_prices(facts: Facts, prices: Prices) -> None:
-    config = facts.config
-    kinds = {HEAD_SUPPLY: config.head_type} | {kind.name: kind.name for kind in config.worker_types}
-    unpriced = {
-        name
-        for supply, name in kinds.items()
-        for offering in facts.survey.supplies[supply].offerings
-        if offering_price(config, name, offering, prices) is None
-    }
-    if unpriced:
-        raise UsageError(
-            f"limits.max_cost_usd cannot be enforced: the price of {', '.join(sorted(unpriced))} is unknown.",
-            "Set price_per_hour on those node types, or allow pricing:GetProducts and ec2:DescribeSpotPriceHistory.",
-            code="price_unknown",
-        )
 
 
 @contextlib.contextmanager

@@ -147,7 +147,7 @@ class Watch:
             raise error_for(blocker, Role.WORKER)
 
     def _explain(self, bulletin: Bulletin | None) -> None:
-        """Each thing once."""
+        """Each thing once. Gives up if the monitor has nothing on its way and no means to buy."""
         if bulletin:
             for failure in reversed(bulletin.status.failures):
                 if failure.time >= self._handover.given_at and failure != bulletin.blocker:
@@ -159,6 +159,10 @@ class Watch:
             self._say(self._awaited(), f"Still waiting for {self._awaited()}.")
         if bulletin and bulletin.cloud_error:
             self._say("cloud", f"The monitor cannot use the cloud: {bulletin.cloud_error}")
+            nothing_is_coming = all(node.state in _SERVING for node in self._rows)
+            if nothing_is_coming and time.monotonic() - self._changed_at > limit.HEAD_ROLE_DEADLINE_S:
+                hint = "Check the head's instance profile, and that its subnet can reach EC2's API."
+                raise CloudRefused(f"The monitor cannot launch workers: {bulletin.cloud_error}", hint)
 
     def _say(self, key: object, text: str) -> None:
         if key not in self._said:

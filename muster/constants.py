@@ -19,7 +19,7 @@ MAX_CONFIG_EXPANDED_CHARS = 8 * 1024 * 1024
 MAX_CONFIG_PROBLEMS = 100  # of each severity
 MAX_SALVAGED_BLOCKS = 20
 MAX_CLUSTER_NAME_CHARS = 100
-MAX_USER_TAGS = 40  # of the 50 that EC2 allows
+MAX_USER_TAGS = 38  # of the 50 that EC2 allows; Muster puts up to 12 on an instance
 MAX_TAG_KEY_CHARS = 127
 MAX_TAG_VALUE_CHARS = 256
 

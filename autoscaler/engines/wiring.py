@@ -96,7 +96,10 @@ def engine_port(config: ClusterConfig) -> int:
 
 
 def head_ends_with_ray(config: ClusterConfig) -> bool:
-    return any(ray_commands.ends_by_starting_head(step.run) for step in config.head_commands.start[-1:])
+    """Synced files are copied out of a container by one more step."""
+    commands = config.head_commands
+    followed = commands.docker is not None and bool(config.files.synced)
+    return not followed and any(ray_commands.ends_by_starting_head(step.run) for step in commands.start[-1:])
 
 
 def engine_token_override(config: ClusterConfig) -> str | None:

@@ -210,6 +210,11 @@ class Care:
                 worker.errand_at, worker.errand_errors = self._world.now + pause_s, worker.errand_errors + 1
                 return
             unreachable = isinstance(error, Unreachable)
+            if unreachable and worker.pushes and worker.silent_for(self._world.now) < limit.POLL_AFTER_S:
+                # Its reports arrive, so it will never count as silent, and its update would be tried for ever.
+                worker.error = MusterError(f"it runs, but SSH fails: {error.message}", error.hint)
+                worker.errors, worker.retry_at = worker.errors + 1, self._world.now + limit.REJECTED_KEY_RETRY_S
+                return
             worker.error, worker.errors = error, 0 if unreachable else worker.errors + 1
             pause_s = _retry_s(error, booting=worker.heard_at is None) if unreachable else backoff_s(worker.errors)
             worker.retry_at = self._world.now + pause_s

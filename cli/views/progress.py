@@ -82,9 +82,9 @@ class Progress:
     def confirm_unless_lossy(self, question: Question) -> bool:
         """For an `up` that is only a step toward something else: it may add, but not replace what is running."""
         changes = question.changes + (question.plan.changes if question.plan else ())
-        lossy = [change.text for change in changes if change.action in ("replace", "terminate")]
+        lossy = [change.text for change in changes if change.action in ("replace", "terminate") or change.ends_work]
         if lossy:
-            message = "The file has changed so that running nodes would be replaced or ended."
+            message = "The file has changed so that running nodes would be restarted, replaced or ended."
             raise UsageError(message, "Run `muster up` first, or leave out --start.", detail="\n".join(lossy))
         return self.confirm(question)
 

@@ -15,7 +15,6 @@ from muster.providers.aws.recipes import HEAD, Launching, Recipe
 from muster.providers.base import LaunchOrder
 from muster.schemas.config import ClusterConfig
 
-OWN_TAGS = 12  # the most that Muster puts on one instance, Name included
 _NETWORK_KEYS = ("SubnetId", "SubnetIds", "SecurityGroupIds", "SecurityGroups", "NetworkInterfaces")
 _INTERFACE_KEYS = ("PrivateIpAddress", "Ipv6AddressCount", "Ipv6Addresses")
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from muster.constants import AWS_MAX_TAGS, AWS_MAX_USER_DATA, AWS_OWN_USER_DATA
+from muster.constants import AWS_MAX_TAGS, AWS_MAX_USER_DATA, AWS_OWN_USER_DATA, MAX_USER_TAGS
 from muster.model import Market, Problem, Resources
 from muster.providers.aws import names, user_data
 from muster.providers.aws.catalog import TypeFacts
 from muster.providers.aws.network import Subnet
 from muster.providers.aws.recipes import Image, Wish
-from muster.providers.aws.request import OWN_TAGS
 from muster.providers.base import Offering
 
 
@@ -79,8 +78,8 @@ def request_problems(wish: Wish) -> list[Problem]:
         fix = "Move some of it to initialization_commands or file_mounts."
         found.append(wish.problem("error", "user_data_size", "node_config.UserData", message, fix))
     for specification in wish.settings.get("TagSpecifications") or ():
-        if len(names.tags_of(specification)) > AWS_MAX_TAGS - OWN_TAGS:
-            message = f"EC2 takes {AWS_MAX_TAGS} tags on a resource, and Muster needs {OWN_TAGS}"
+        if len(names.tags_of(specification)) > MAX_USER_TAGS:
+            message = f"EC2 takes {AWS_MAX_TAGS} tags on a resource, and Muster needs {AWS_MAX_TAGS - MAX_USER_TAGS}"
             found.append(wish.problem("error", "tag_count", "node_config.TagSpecifications", message, "Remove some."))
     if wish.node_type.spot_fallback == "on-demand" and _template_is_spot(wish):
         message = "a launch cannot undo its template's spot options, so spot_fallback has no effect"

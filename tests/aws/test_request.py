@@ -11,11 +11,12 @@ import pytest
 import yaml
 from botocore.validate import validate_parameters
 
+from muster.constants import AWS_MAX_TAGS, MAX_USER_TAGS
 from muster.errors import LaunchRefused
 from muster.model import Market, Role
 from muster.providers.aws import disks, names, user_data
 from muster.providers.aws.recipes import Image, Wish
-from muster.providers.aws.request import OWN_TAGS, build_request
+from muster.providers.aws.request import build_request
 from tests.aws.samples import BOOT_PRIVATE, SPOT, UBUNTU, config, launching, order
 from tests.needs import require
 
@@ -63,7 +64,7 @@ def test_tags_merge_with_the_users_but_identity_wins():
     assert {one["muster:cluster"] for one in found.values()} == {"demo"}
     assert (found["instance"]["Name"], found["instance"]["team"]) == ("mine", "ml")
     assert found["instance"]["muster:boot-key"] == "ssh-ed25519 BOOT"
-    assert len({*found["instance"], names.TAG_HOST_KEY} - {"team"}) == OWN_TAGS
+    assert len({*found["instance"], names.TAG_HOST_KEY} - {"team"}) == AWS_MAX_TAGS - MAX_USER_TAGS
     assert "secret" not in str(found)
 
 

@@ -120,8 +120,9 @@ def test_only_ctrl_c_at_a_terminal_asks_before_removing(monkeypatch, number, typ
     assert Progress(yes=True).confirm_rollback(Question("Remove them?")) is removes
 
 
-def test_start_never_replaces_a_running_node():
-    plan = dataclasses.replace(samples.PLAN, changes=(Change("replace", "the head; its disk will be lost"),))
+@pytest.mark.parametrize("change", [Change("replace", "the head"), Change("restart", "Ray", ends_work=True)])
+def test_start_never_costs_a_running_node_or_its_work(change):
+    plan = dataclasses.replace(samples.PLAN, changes=(change,))
     with pytest.raises(UsageError, match="replaced"):
         Progress(yes=True).confirm_unless_lossy(Question("Go on?", plan))
 

@@ -33,6 +33,7 @@ class FakeNode:
         self.cut_off = False
         self.agent_runs = True
         self.pushes = True
+        self.rejects_key = False
 
     def submit(self, plan):
         unseen = set(plan.restart_tokens) - self._tokens
@@ -181,4 +182,6 @@ class FakeNodes:
                 raise Unreachable("The connection timed out.", obstacle=Obstacle.TIMED_OUT)
             if node.ssh_at is None or self._clock.now < node.ssh_at:
                 raise Unreachable("The connection was refused.", obstacle=Obstacle.REFUSED)
+            if node.rejects_key:
+                raise Unreachable("The key was rejected.", obstacle=Obstacle.KEY_REJECTED)
             yield node

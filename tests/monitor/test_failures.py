@@ -137,6 +137,15 @@ def test_a_bad_new_step_keeps_a_healthy_worker():
     assert (sim.workers(), sim.bulletin.blocker) == ([node.id], None)
 
 
+def test_a_worker_that_reports_but_rejects_ssh_fails_the_up_and_is_kept():
+    sim, (node,) = with_workers(1)
+    sim.run(10)
+    node.rejects_key = True
+    sim.up(cluster(kind(min_workers=1, setup=["sleep 2", "sleep 1"]))).run(40)
+    assert "SSH fails: The key was rejected" in sim.bulletin.blocker.message
+    assert sim.workers() == [node.id]
+
+
 def test_an_unchanged_up_runs_nothing():
     sim, nodes = with_workers(2)
     assert sim.up(sim.spec.config).until(lambda: sim.is_settled) <= 3
