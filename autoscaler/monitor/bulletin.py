@@ -38,6 +38,7 @@ def compose(world: World, outlook: Outlook, ruling: Ruling, timings: Mapping[str
     serving = [node for node in workers if node.state in _SERVING]
     faults = _faults(world, outlook, head, serving)
     per_hour = cost_per_hour(world)
+    is_metered = per_hour is not None and world.listed_at is not None  # a new monitor has yet to catch up
     status = Status(
         world.spec.config.name,
         healthy=not faults,
@@ -46,7 +47,7 @@ def compose(world: World, outlook: Outlook, ruling: Ruling, timings: Mapping[str
         nodes=nodes,
         demands=outlook.plan.waiting,
         failures=tuple(world.memory.failures),
-        cost=Cost(per_hour, None if per_hour is None else round(world.memory.spent_usd, 4)),
+        cost=Cost(per_hour, round(world.memory.spent_usd, 4) if is_metered else None),
         requested=tuple(Requested(d.shape.resources, d.count) for d in _requested(world)),
         held=world.held,
         warnings=(*faults, *ruling.warnings.values(), *_full_disks(nodes)),

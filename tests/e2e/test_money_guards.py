@@ -26,6 +26,12 @@ def seconds_left(cluster):
     return time.time() - cluster.instances("head")[0]["created"] + 30
 
 
+def spent_since(cluster, moment):
+    """The cost so far, once the monitor has said it after that moment."""
+    seen = cluster.bulletin()
+    return seen["cost"]["so_far"] if seen["time"] > moment else None
+
+
 def max_hours_stops_the_cluster(cloud):
     cluster = Plain(cloud, "timed", 1, stops=True).up()
     cluster.rewrite(limits={"max_hours": seconds_left(cluster) / 3600})
@@ -44,13 +50,13 @@ def max_cost_survives_a_restart_and_needs_prices(cloud):
 
     cluster.rewrite(available_node_types={"head": node_type(price_per_hour=3600)}, max_workers=0)
     cluster.up()
-    spent = cluster.bulletin()["cost"]["so_far"]
+    spent = soon(lambda: spent_since(cluster, 0), "the first estimate")
     pid = cluster.on_head("pgrep -f '[m]uster.autoscaler.monitor'").strip()
     cluster.on_head(f"kill -9 {pid}")
     killed_at = time.time()
-    after = soon(lambda: (seen := cluster.bulletin())["time"] > killed_at + 1 and seen, "a new monitor")
-    assert after["cost"]["so_far"] > spent > 0
-    cluster.rewrite(limits={"max_cost_usd": after["cost"]["so_far"] + 30})
+    after = soon(lambda: spent_since(cluster, killed_at + 1), "a new monitor's estimate")
+    assert after > spent > 0
+    cluster.rewrite(limits={"max_cost_usd": after + 30})
     cluster.up()
     warns_then_ends(cluster, "max_cost_usd")
     assert cluster.ids() == []

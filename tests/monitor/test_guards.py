@@ -56,6 +56,15 @@ def test_cost_survives_restarts_and_counts_the_time_between():
     assert killed.status.cost.so_far > 0.013
 
 
+def test_a_new_monitor_gives_no_cost_until_it_has_caught_up():
+    sim = limited(step_s=4, max_cost_usd=9).run(20)
+    before = sim.status.cost.so_far
+    sim.cloud.down_until = sim.clock() + 60
+    sim.kill_monitor()
+    assert sim.run(20).status.cost.so_far is None
+    assert sim.run(80).status.cost.so_far > before > 0
+
+
 def test_an_unknown_price_does_not_stop_the_budgets_meter():
     sim = Sim(step_s=4)
     sim.cloud.priced = False
