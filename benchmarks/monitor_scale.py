@@ -53,10 +53,10 @@ def churn(sim, rng, count, hour):
     for id in rng.sample(sim.workers(), count):
         sim.cloud.take_away(id)
     if hour % 2:
-        sim.engine.submit(count, CPU=2)
-    else:
+        sim.engine.submit(2 * count, CPU=2)
+    else:  # the reclaimed nodes' tasks take half of the room that this frees
         busy = [raylet for raylet in sim.engine.raylets.values() if raylet.tasks]
-        for raylet in rng.sample(busy, count):
+        for raylet in rng.sample(busy, 2 * count):
             raylet.tasks[0].seconds = 0
 
 
