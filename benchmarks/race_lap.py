@@ -160,12 +160,16 @@ class Lap:
         self.record("instances_left", len(live()))
 
 
+def allow(**statement):
+    return json.dumps({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement}]})
+
+
 def spare_ray_its_first_use():
     """Ray sleeps 30 s the first time that it is used in an account."""
     iam, name = boto3.client("iam", "us-west-2"), "ray-autoscaler-v1"
-    iam.create_role(RoleName=name, AssumeRolePolicyDocument="{}")
-    policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "ec2:*", "Resource": "*"}]}
-    iam.put_role_policy(RoleName=name, PolicyName="ec2", PolicyDocument=json.dumps(policy))
+    trust = allow(Action="sts:AssumeRole", Principal={"Service": "ec2.amazonaws.com"})
+    iam.create_role(RoleName=name, AssumeRolePolicyDocument=trust)
+    iam.put_role_policy(RoleName=name, PolicyName="ec2", PolicyDocument=allow(Action="ec2:*", Resource="*"))
     iam.create_instance_profile(InstanceProfileName=name)
     iam.add_role_to_instance_profile(InstanceProfileName=name, RoleName=name)
     time.sleep(BOOT_S / 2)
