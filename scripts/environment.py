@@ -49,13 +49,13 @@ def create(folder, base):
 def fetch_pip(python):
     """Debian and Ubuntu ship ensurepip apart from Python. The node's agent knows how to do without."""
     sys.path.insert(0, str(ROOT))
-    from updater.agent import layout, pip_wheel
+    from updater.agent import layout, wheels
 
     with tempfile.TemporaryDirectory() as scratch:
         layout.PIP_DIR = scratch
         os.chdir(Path.home())  # where the agent looks for the user's pip.conf
         try:
-            wheel = pip_wheel.find(version_of(python))
+            wheel = wheels.find_pip(version_of(python))
         except layout.AgentError as error:
             sys.exit(f"{error}\nInstall your system's python3-venv package, then try again.")
         finally:

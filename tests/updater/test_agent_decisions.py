@@ -4,7 +4,7 @@ from muster.records import to_plain
 from muster.updater.agent.account import parse_environment
 from muster.updater.agent.ending import Situation, reason_to_end
 from muster.updater.agent.keeper import restart_delay
-from muster.updater.agent.pip_wheel import links
+from muster.updater.agent.wheels import links
 from muster.updater.plan import Safeguards
 
 GUARDS = Safeguards(orphan_s=900, unstarted_s=1800, deadline=5000)
@@ -51,7 +51,7 @@ def test_the_newest_pip_that_this_python_can_run_comes_first():
     <a href="/f/pip-21.3.1-py3-none-any.whl#sha256=00" data-requires-python=">=3.6">.</a>
     <a href="/f/pip-21.4-py3-none-any.whl" data-yanked="">.</a>
     <a data-requires-python="&gt;=3.10" href="/f/pip-26.0-py3-none-any.whl">.</a>"""
-    assert links(page, "http://index.test/simple/pip/", (3, 9)) == [
+    assert links(page, "http://index.test/simple/pip/", (3, 9), "pip") == [
         "http://index.test/f/pip-21.3.1-py3-none-any.whl#sha256=00",
         "http://index.test/f/pip-9.0.1-py2.py3-none-any.whl",
     ]

@@ -21,7 +21,7 @@ import pytest
 from muster.errors import MusterError
 from muster.model import Role
 from muster.records import loads
-from muster.updater.agent import layout, pip_wheel, system_pip
+from muster.updater.agent import layout, system_pip, wheels
 from muster.updater.first_boot import PER_BOOT, boot_script
 from muster.updater.plan import NodeReport, Progress, Safeguards, Uplink
 from muster.updater.shell import user_command
@@ -176,7 +176,7 @@ def test_a_pip_wheel_from_an_index_is_fetched_once(tmp_path, serve, wheel, monke
     pages = {"/pip/": f'<a href="../{wheel.name}">.</a>'.encode(), f"/{wheel.name}": wheel.read_bytes()}
     monkeypatch.setenv("PIP_INDEX_URL", serve(lambda method, path, headers: pages.pop(path, None)))
     monkeypatch.chdir(tmp_path)
-    first, second = pip_wheel.find((3, 12)), pip_wheel.find((3, 12))
+    first, second = wheels.find_pip((3, 12)), wheels.find_pip((3, 12))
     assert first == second and first.endswith(wheel.name)
     assert not pages
 
@@ -185,20 +185,20 @@ def test_a_pip_wheel_from_an_index_is_fetched_once(tmp_path, serve, wheel, monke
 def test_with_no_source_pip_comes_from_apt_without_root(tmp_path, wheel, monkeypatch, debundled):
     require(shutil.which("dpkg-deb"), "needs Debian")
     name, package = "python-pip-whl" if debundled else "python3-pip-whl", tmp_path / "package"
-    wheels, repository = package / "usr/share/python-wheels", tmp_path / "repository"
-    for folder in (wheels, package / "DEBIAN", repository, tmp_path / "empty"):
+    shelf, repository = package / "usr/share/python-wheels", tmp_path / "repository"
+    for folder in (shelf, package / "DEBIAN", repository, tmp_path / "empty"):
         folder.mkdir(parents=True)
     with zipfile.ZipFile(wheel, "a") as archive:
         archive.writestr("pip/_vendor/requests/__init__.py", "")
     if debundled:
-        with zipfile.ZipFile(wheels / "requests-1-py3-none-any.whl", "w") as archive:
+        with zipfile.ZipFile(shelf / "requests-1-py3-none-any.whl", "w") as archive:
             archive.writestr("its_library.py", f"import shutil; get = lambda to: shutil.copy({str(wheel)!r}, to)")
-        with zipfile.ZipFile(wheels / "pip-0.1-py3-none-any.whl", "w") as archive:
+        with zipfile.ZipFile(shelf / "pip-0.1-py3-none-any.whl", "w") as archive:
             archive.writestr("pip/__init__.py", "")
             main = "import os, sys, its_library; os.mkdir(sys.argv[-2]); its_library.get(sys.argv[-2])"
             archive.writestr("pip/__main__.py", main)
     else:
-        shutil.copy(wheel, wheels)
+        shutil.copy(wheel, shelf)
     control = f"Package: {name}\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: pip\n"
     (package / "DEBIAN/control").write_text(control)
     (package / "DEBIAN").chmod(0o755)
@@ -211,10 +211,10 @@ def test_with_no_source_pip_comes_from_apt_without_root(tmp_path, wheel, monkeyp
     settings = "".join(f'Dir::{key} "{tmp_path / place}";\n' for key, place in places.items())
     (tmp_path / "apt.conf").write_text(settings + f'Dir::Cache "{tmp_path}/empty";\nAPT::Sandbox::User "root";\n')
     monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
-    monkeypatch.setattr(pip_wheel, "read_settings", dict)
+    monkeypatch.setattr(wheels, "read_settings", dict)
     monkeypatch.setattr(system_pip.SystemPip, "_installed", lambda self: iter(()))
     monkeypatch.chdir(tmp_path)
-    assert Path(pip_wheel.find((3, 12))).read_bytes() == wheel.read_bytes()
+    assert Path(wheels.find_pip((3, 12))).read_bytes() == wheel.read_bytes()
 
 
 def test_a_worker_waits_as_long_as_its_head_answers(node):

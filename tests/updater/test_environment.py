@@ -1,6 +1,7 @@
 """The monitor's own environment, built from a folder of wheels."""
 
 import ensurepip
+import platform
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,23 @@ def test_it_is_built_once(wheels):
 
     assert greeting(environment.build("env", ["greeting"])) == "hello\n"
     assert greeting(built) == "hello\n"
+
+
+def test_the_newest_uv_for_this_machine_does_the_work(wheels):
+    here = platform.machine()
+    for version, machine in [("0.9.0", here), ("0.10.0", here), ("0.11.0", "vax")]:
+        tags = f"manylinux_2_17_{machine}.manylinux2014_{machine}"
+        with zipfile.ZipFile(wheels / f"uv-{version}-py3-none-{tags}.whl", "w") as wheel:
+            script = f'#!/bin/sh\nmkdir "$7"; echo "print({version!r})" >"$7/greeting.py"'  # $7 follows --target
+            wheel.writestr(f"uv-{version}.data/scripts/uv", script)
+
+    assert greeting(environment.build("env", ["greeting"])) == "0.10.0\n"
+
+
+def test_a_damaged_uv_leaves_the_work_to_pip(wheels):
+    (wheels / f"uv-1.0-py3-none-manylinux_2_17_{platform.machine()}.whl").write_text("no archive")
+
+    assert greeting(environment.build("env", ["greeting"])) == "hello\n"
 
 
 def test_a_library_that_the_index_lacks_is_named(wheels):

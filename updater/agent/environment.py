@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import Dict, List, Optional, Sequence
 
-from . import layout, pip_wheel
+from . import layout, wheels
 from .layout import AgentError, Json
 
 _OLDEST = (3, 10)
@@ -17,6 +17,7 @@ _NAMES = ("python3", "python3.12", "python3.11", "python3.13", "python3.10", "py
 # The system's come first: the user's steps may replace a conda's.
 _PLACES = ("/usr/bin", "/usr/local/bin", "/opt/conda/bin", "anaconda3/bin", "miniconda3/bin", "miniforge3/bin")
 _PACKAGE_MANAGERS = (["dnf", "install", "-y"], ["apt-get", "-o", "DPkg::Lock::Timeout=300", "install", "-y"])
+_INSTALL_INTO = ("install", "--quiet", "--only-binary", ":all:", "--target")
 _UV_SETTINGS = {
     "index-url": "UV_INDEX_URL",
     "extra-index-url": "UV_EXTRA_INDEX_URL",
@@ -49,18 +50,28 @@ class _Build:
         libraries, tools = os.path.join(self._folder, "lib"), os.path.join(self._folder, "tools")
         for unfinished in (libraries, tools):
             shutil.rmtree(unfinished, ignore_errors=True)
-        into = ["install", "--quiet", "--only-binary", ":all:", "--target"]
-        self._succeeds(
-            [*_pip(sys.executable), *into, tools, "--no-deps", "--no-compile", "--ignore-requires-python", "uv"]
-        )
-        uv = os.path.join(tools, "bin", "uv")
+        uv = self._get_uv(tools)
         python = _find_python() or self._get_python(uv)
-        installed = self._succeeds([uv, "pip", *into, libraries, "--python", python, *_uv_sources(), *requirements])
-        if not installed and not self._succeeds([*_pip(python), *into, libraries, "--upgrade", *requirements]):
+        installed = self._succeeds(
+            [uv, "pip", *_INSTALL_INTO, libraries, "--python", python, *_uv_sources(), *requirements]
+        )
+        if not installed and not self._succeeds([*_pip(python), *_INSTALL_INTO, libraries, "--upgrade", *requirements]):
             raise AgentError("The monitor's libraries could not be installed from this node's index:\n" + self._output)
         for scratch in (tools, self._env["UV_CACHE_DIR"]):
             shutil.rmtree(scratch, ignore_errors=True)
         return {"python": python, "libraries": libraries}
+
+    def _get_uv(self, tools: str) -> str:
+        """Its path, where there may be nothing."""
+        uv, program = os.path.join(tools, "bin", "uv"), wheels.fetch_uv()
+        if program:
+            layout.make_parents(uv)
+            layout.write_private(uv, program)
+            os.chmod(uv, 0o700)
+        else:
+            bare = ("--no-deps", "--no-compile", "--ignore-requires-python")
+            self._succeeds([*_pip(sys.executable), *_INSTALL_INTO, tools, *bare, "uv"])
+        return uv
 
     def _get_python(self, uv: str) -> str:
         for manager in _PACKAGE_MANAGERS:
@@ -83,14 +94,14 @@ class _Build:
             self._output = self._output or str(error)
             return False
         if done.returncode:
-            self._output = pip_wheel.without_password(done.stdout.decode("utf-8", "replace")[-1500:])
+            self._output = wheels.without_password(done.stdout.decode("utf-8", "replace")[-1500:])
         return done.returncode == 0
 
 
 def _pip(python: str) -> List[str]:
     """A pip that is new enough for one Python may be too new, or too old, for another."""
     version = subprocess.check_output([python, "-I", "-S", "-c", "import sys; print(*sys.version_info[:2])"])
-    return [python, os.path.join(pip_wheel.find(tuple(map(int, version.split()))), "pip")]
+    return [python, os.path.join(wheels.find_pip(tuple(map(int, version.split()))), "pip")]
 
 
 def _find_python(more_places: Sequence[str] = ()) -> Optional[str]:
@@ -106,7 +117,7 @@ def _find_python(more_places: Sequence[str] = ()) -> Optional[str]:
 
 def _environment(folder: str) -> Dict[str, str]:
     """uv reads none of pip's settings, and the node's index is configured for pip."""
-    settings = pip_wheel.read_settings()
+    settings = wheels.read_settings()
     env = {name: " ".join(settings[key].split()) for key, name in _UV_SETTINGS.items() if settings.get(key)}
     env.update(os.environ)
     env.update(
@@ -120,6 +131,6 @@ def _environment(folder: str) -> Dict[str, str]:
 
 
 def _uv_sources() -> List[str]:
-    settings = pip_wheel.read_settings()
+    settings = wheels.read_settings()
     links = [word for link in settings.get("find-links", "").split() for word in ("--find-links", link)]
-    return links + ([] if pip_wheel.uses_index(settings) else ["--no-index"])
+    return links + ([] if wheels.uses_index(settings) else ["--no-index"])

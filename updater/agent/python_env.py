@@ -6,7 +6,7 @@ import sys
 import zipfile
 from shlex import quote
 
-from . import account, layout, pip_wheel
+from . import account, layout, wheels
 from .layout import AgentError
 
 # First in ~/.bashrc, so that whatever a later line puts on PATH comes before it.
@@ -44,7 +44,7 @@ def _unpack_pip(folder: str) -> None:
     """Much faster than having pip install itself."""
     packages = max(glob.glob(glob.escape(folder) + "/lib/python3*/site-packages"), key=os.path.getmtime)
     version = os.path.basename(os.path.dirname(packages))[len("python") :].rstrip("t")
-    with zipfile.ZipFile(pip_wheel.find(tuple(map(int, version.split("."))))) as wheel:
+    with zipfile.ZipFile(wheels.find_pip(tuple(map(int, version.split("."))))) as wheel:
         wheel.extractall(packages)
     for name in (f"pip{version}", "pip3", "pip"):
         script = os.path.join(folder, "bin", name)

@@ -1,7 +1,8 @@
-"""Finds a pip wheel where pip's settings say, or else in the system. A wheel of pip runs without being installed."""
+"""Gets pip and uv from their wheels, where pip's settings say. Neither needs installing."""
 
 import base64
 import configparser
+import contextlib
 import fcntl
 import glob
 import hashlib
@@ -14,7 +15,7 @@ import ssl
 import tempfile
 import urllib.request
 import zipfile
-from typing import Dict, Iterator, List, Tuple
+from typing import Dict, Iterator, List, Optional, Tuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 from . import layout
@@ -25,20 +26,36 @@ from .system_pip import SystemPip
 Version = Tuple[int, ...]
 
 _CONFIG_FILES = ("/etc/xdg/pip/pip.conf", "/etc/pip.conf", ".pip/pip.conf", ".config/pip/pip.conf")
-_WHEEL = re.compile(r"pip-(\d+(?:\.\d+)*)-(?:py2\.)?py3-none-any\.whl$")
+_WHEELS = {
+    "pip": re.compile(r"pip-(\d+(?:\.\d+)*)-(?:py2\.)?py3-none-any\.whl$"),
+    "uv": re.compile(rf"uv-(\d+(?:\.\d+)*)-py3-none-[\w.]*manylinux_2_17_{os.uname().machine}[\w.]*\.whl$"),
+}
+_UNUSABLE = (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile)
+_ANY_PYTHON = (99, 0)
 
 
-def find(python: Version) -> str:
+def find_pip(python: Version) -> str:
     """The absolute path of the newest pip that this version of Python can run."""
     folder = os.path.abspath("{}/{}.{}".format(layout.PIP_DIR, *python))
     os.makedirs(folder, mode=0o700, exist_ok=True)
     with open(os.path.join(folder, "lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for path in _newest_first(glob.glob(glob.escape(folder) + "/*")):
+        for path in _newest_first(glob.glob(glob.escape(folder) + "/*"), "pip"):
             return path
-        name, data = _fetch(python, folder)
+        name, data = _fetch_pip(python, folder)
         layout.write_private(os.path.join(folder, name), data)
         return os.path.join(folder, name)
+
+
+def fetch_uv() -> Optional[bytes]:
+    """The program itself, seconds sooner than pip would get it. None leaves the work, and the complaints, to pip."""
+    settings = read_settings()
+    for source in _sources(settings, "uv"):
+        with contextlib.suppress(*_UNUSABLE, KeyError):
+            for place in _candidates(source, _ANY_PYTHON, settings, "uv"):
+                with zipfile.ZipFile(io.BytesIO(_read(place, settings))) as wheel:
+                    return wheel.read("uv-{}.data/scripts/uv".format(_file_name(place).split("-")[1]))
+    return None
 
 
 def supports(requirement: str, python: Version) -> bool:
@@ -46,14 +63,14 @@ def supports(requirement: str, python: Version) -> bool:
     return not floor or python >= (int(floor.group(1)), int(floor.group(2)))
 
 
-def links(page: str, url: str, python: Version) -> List[str]:
+def links(page: str, url: str, python: Version, project: str) -> List[str]:
     """The usable wheels on an index's page."""
     found = []
     for tag in re.findall(r"""<a\s(?:"[^"]*"|'[^']*'|[^>"'])*>""", page):
         fields = {name: html.unescape(value) for name, _, value in re.findall(r"""([\w-]+)=(["'])(.*?)\2""", tag)}
         if "data-yanked" not in tag and supports(fields.get("data-requires-python", ""), python):
             found.append(urljoin(url, fields.get("href", "")))
-    return _newest_first(found)
+    return _newest_first(found, project)
 
 
 def read_settings() -> Dict[str, str]:
@@ -71,22 +88,22 @@ def uses_index(settings: Dict[str, str]) -> bool:
     return settings.get("no-index", "0").lower() in ("0", "false", "no", "off", "")
 
 
-def _sources(settings: Dict[str, str]) -> Iterator[str]:
+def _sources(settings: Dict[str, str], project: str) -> Iterator[str]:
     yield from settings.get("find-links", "").split()
     if uses_index(settings):
         for index in (*settings.get("index-url", "").split(), *settings.get("extra-index-url", "").split()):
-            yield index.rstrip("/") + "/pip/"
+            yield f"{index.rstrip('/')}/{project}/"
 
 
-def _fetch(python: Version, folder: str) -> Tuple[str, bytes]:
+def _fetch_pip(python: Version, folder: str) -> Tuple[str, bytes]:
     settings, problems = read_settings(), []
-    for source in _sources(settings):
+    for source in _sources(settings, "pip"):
         try:
-            for place in _candidates(source, python, settings):
+            for place in _candidates(source, python, settings, "pip"):
                 data = _read(place, settings)
                 if _runs_on(data, python):
                     return _file_name(place), data
-        except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile) as error:
+        except _UNUSABLE as error:
             problems.append(f" {without_password(source)}: {error}.")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         system = SystemPip(scratch, python)
@@ -97,11 +114,11 @@ def _fetch(python: Version, folder: str) -> Tuple[str, bytes]:
     raise AgentError("Found no pip through pip's settings or the system's packages." + "".join(problems).rstrip())
 
 
-def _candidates(source: str, python: Version, settings: Dict[str, str]) -> List[str]:
+def _candidates(source: str, python: Version, settings: Dict[str, str], project: str) -> List[str]:
     if source.startswith(("http://", "https://")):
-        return links(_read(source, settings).decode("utf-8", "replace"), source, python)
+        return links(_read(source, settings).decode("utf-8", "replace"), source, python, project)
     folder = unquote(urlsplit(source).path) if source.startswith("file:") else os.path.expanduser(source)
-    return _newest_first(glob.glob(folder + "/pip-*.whl"))
+    return _newest_first(glob.glob(folder + "/*.whl"), project)
 
 
 def _read(place: str, settings: Dict[str, str]) -> bytes:
@@ -136,7 +153,7 @@ def _file_name(place: str) -> str:
     return os.path.basename(urlsplit(place).path if "://" in place else place)
 
 
-def _newest_first(places: List[str]) -> List[str]:
-    matches = [(_WHEEL.match(_file_name(place)), place) for place in places]
+def _newest_first(places: List[str], project: str) -> List[str]:
+    matches = [(_WHEELS[project].match(_file_name(place)), place) for place in places]
     versions = [(tuple(map(int, match.group(1).split("."))), place) for match, place in matches if match]
     return [place for _, place in sorted(versions, reverse=True)]
