@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from muster.updater.files.digests import MountDigests
 
 _PLAIN_RAY_STOP = re.compile(r"\s*ray\s+stop(\s+(--force|-f))?\s*")
+# Only grep's "no match" skips the command: after any error it runs.
+_IF_RAY_RUNS = r"grep -qsaE '\bray(let\b|[-:./])|gcs_server' /proc/[0-9]*/cmdline; [ $? = 1 ] || "
 _DEFAULT_START = re.compile(r"ulimit -n 65536 2>/dev/null \|\| [^;]*; ray start [^;&|\n]*")
 
 
@@ -50,8 +52,10 @@ def build_recipe(config: ClusterConfig, commands: Commands, role: Role, digests:
             watched = index.named_by(step.run) if step.watch is None else [digests.watched[path] for path in step.watch]
             mark = fingerprint(_last(planned), phase, step.run, watched)
             waits = role is Role.WORKER and _needs_head(config, phase, step, position)
-            label = "start Ray" if _DEFAULT_START.fullmatch(step.run) else labels.get(step.run, "")
-            planned.append(PlannedStep(phase, step.run, mark, label, needs_head=waits))
+            run, label = step.run, "start Ray" if _DEFAULT_START.fullmatch(step.run) else labels.get(step.run, "")
+            if _is_leading_stop(phase, step, position):  # it takes over a second to find nothing
+                run, label = _IF_RAY_RUNS + run.strip(), run.strip()
+            planned.append(PlannedStep(phase, run, mark, label, needs_head=waits))
         return planned
 
     setup = chain(Phase.INITIALIZATION, commands.initialization, ())
@@ -103,9 +107,13 @@ def _last(steps: Sequence[PlannedStep]) -> str:
     return steps[-1].fingerprint if steps else ""
 
 
+def _is_leading_stop(phase: Phase, step: Step, position: int) -> bool:
+    return phase is Phase.START and position == 0 and _PLAIN_RAY_STOP.fullmatch(step.run) is not None
+
+
 def _needs_head(config: ClusterConfig, phase: Phase, step: Step, position: int) -> bool:
     if phase is Phase.START:
-        return not (position == 0 and _PLAIN_RAY_STOP.fullmatch(step.run))
+        return not _is_leading_stop(phase, step, position)
     return "RAY_HEAD_IP" in step.run or (phase is Phase.SETUP and bool(config.files.synced))
 
 

@@ -32,7 +32,7 @@ def follow(journal, node_plan, failing=()):
             return " ".join(ran)
         step = pending[0]
         journal.begin(plain, step)
-        ran.append("container" if step["label"] else step["command"])
+        ran.append("container" if step["phase"] == "container" else step["label"] or step["command"])
         if step["command"] == "bad" or step["phase"] in failing:
             journal.fail(step)
             return " ".join(ran)

@@ -85,6 +85,31 @@ def test_what_waits_for_the_head():
 
 
 @pytest.mark.parametrize(
+    ("process", "stops"),
+    [
+        ("/opt/env/lib/python3.11/site-packages/ray/core/src/ray/raylet/raylet\0--node_id=1", True),
+        ("gcs_server\0--log_dir=x", True),
+        ("ray::IDLE", True),
+        ("python\0-m\0ray.util.client.server", True),
+        ("ray-dashboard-JobHead-0", True),
+        (None, True),  # nothing can be read
+        ("python\0xray.py\0array-sum", False),
+    ],
+)
+def test_a_leading_ray_stop_is_skipped_only_where_no_ray_runs(tmp_path, process, stops):
+    first, _, last = recipe([], ["ray stop --force", "ray start", "ray stop"]).steps
+    if process:
+        (tmp_path / "7").mkdir()
+        (tmp_path / "7" / "cmdline").write_text(process)
+    script = 'ray() { echo "$@"; }; ' + first.command.replace("/proc/", f"{tmp_path}/")
+
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
+
+    assert done.stdout == ("stop --force\n" if stops else "")
+    assert (first.label, last.command) == ("ray stop --force", "ray stop")
+
+
+@pytest.mark.parametrize(
     ("provider", "docker", "init", "labels"),
     [
         ("embedded", None, [], []),
@@ -118,7 +143,7 @@ def test_default_commands_are_shown_by_name_and_edited_ones_as_written():
     defaults = with_defaults({"provider": {"type": "aws"}})
     start = defaults["head_start_ray_commands"]
     steps = recipe(defaults["setup_commands"], [*start, start[1] + " && echo mine"]).steps
-    assert [step.label for step in steps] == ["install Ray, if it is missing", "", "start Ray", ""]
+    assert [step.label for step in steps] == ["install Ray, if it is missing", "ray stop", "start Ray", ""]
 
 
 def test_synced_files_cross_from_one_container_to_another(tmp_path):
