@@ -112,7 +112,7 @@ IDLE_CPU_FRACTION = 0.05  # with `engine: none`, a node below this is idle
 
 # The planner
 
-DEMAND_SETTLE_S = 1.0  # Ray's usage and backlog reports lag by up to this long
+DEMAND_SETTLE_S = 1.0  # a driver that lacks Muster's variables reports its backlog only this often
 JOIN_SETTLE_S = 2.0  # work that moved onto a new node can still show as queued for this long
 GANG_JOIN_SETTLE_S = 0.5
 DRAIN_HORIZON_S = 5.0  # a backlog's rate of shrinking is measured over this long
@@ -178,6 +178,7 @@ REPORT_BYTES = 256_000
 WAITING_SAID_AFTER_S = 3.0  # a reason must last this long to be logged and told to drivers
 FIRST_PRICES_WAIT_S = 5.0
 STOPPING_WAIT_S = 60.0  # for a node that is stopping, before a new one is bought instead
+RAY_READ_PERIOD_S = RAY_LOAD_PERIOD_MS / 1000
 PLAIN_READ_PERIOD_S = 1.0  # with `engine: none`, which learns nothing between reports
 DRAIN_SETTLE_S = 2.0  # a snapshot may miss work that reached a node just before its drain
 LEAST_WARNING_S = 5.0  # even a limit that is already passed warns this long before it acts

@@ -22,7 +22,7 @@ from muster.autoscaler.monitor.protocol import Secrets, Spec
 from muster.autoscaler.monitor.ssh_nodes import SshNodes
 from muster.autoscaler.monitor.threads import ThreadJobs
 from muster.autoscaler.node_plans import engine_port_of, head_address, report_port_of
-from muster.constants import METRICS_PORT, PASS_PERIOD_S
+from muster.constants import METRICS_PORT
 from muster.providers import open_head_provider
 from muster.updater.paths import MONITOR_DIR
 
@@ -90,9 +90,8 @@ def run(home: Path) -> None:
     monitor = Monitor(ports, spec, secrets)
     while _basis(files, desk) == basis:
         monitor.step()
-        rest_s = monitor.rest_s
-        time.sleep(rest_s)
-        wake.wait(PASS_PERIOD_S - rest_s)
+        time.sleep(monitor.rest_s)
+        wake.wait(monitor.wait_s)
         wake.clear()
     monitor.save()
     log.note("stop", "The monitor is making way for a new one")

@@ -53,16 +53,22 @@ class Monitor:
     def period_s(self) -> float:
         """Between readings of the engine, each of which leads to a pass."""
         world = self.world
+        shortest_s = limit.RAY_READ_PERIOD_S if world.spec.config.engine == "ray" else limit.PLAIN_READ_PERIOD_S
+        steady_s = min(limit.LONGEST_PASS_PERIOD_S, max(shortest_s, self._pass_s / limit.IDLE_CPU_SHARE))
         unsure = (world.snapshot_at or 0.0) < max(world.adopted_at, world.head_done_at)
         if unsure or any(map(_is_about_to_change, world.workers.values())):
-            return 0.0 if self._reported else limit.PASS_PERIOD_S
-        shortest_s = limit.PASS_PERIOD_S if world.spec.config.engine == "ray" else limit.PLAIN_READ_PERIOD_S
-        return min(limit.LONGEST_PASS_PERIOD_S, max(shortest_s, self._pass_s / limit.IDLE_CPU_SHARE))
+            return 0.0 if self._reported else min(steady_s, limit.PASS_PERIOD_S)
+        return steady_s
 
     @property
     def rest_s(self) -> float:
         """After a step. Hundreds of booting nodes would otherwise keep the loop from ever sleeping."""
         return min(limit.PASS_PERIOD_S, 2 * self._pass_s)
+
+    @property
+    def wait_s(self) -> float:
+        """Until the next step, unless a job ends or a report arrives first."""
+        return min(limit.PASS_PERIOD_S, self._senses.reading.due_in_s(self.period_s))
 
     def step(self) -> None:
         """Call whenever a job ends or a report arrives, and at least once a period."""

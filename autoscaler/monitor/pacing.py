@@ -57,6 +57,10 @@ class Paced:
         now = self._ports.clock()
         return not self.running and now >= self._retry_at and now - self.started_at >= period_s
 
+    def due_in_s(self, period_s: float) -> float:
+        due_at = max(self._retry_at, self.started_at + period_s)
+        return float("inf") if self.running else max(0.0, due_at - self._ports.clock())
+
     def start(
         self,
         work: Callable[[], T],

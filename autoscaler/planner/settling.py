@@ -13,7 +13,7 @@ from muster.autoscaler.planner.wants import task_wants
 from muster.autoscaler.snapshot import Demand, Gang, Member, Needs, Snapshot
 from muster.constants import DEMAND_SETTLE_S, DRAIN_HORIZON_S, GANG_JOIN_SETTLE_S, HELD_AFTER_S, JOIN_SETTLE_S
 
-_SETTLE_S = DEMAND_SETTLE_S - 1e-6  # four steps of a quarter second must count as one second
+_SETTLE_S = DEMAND_SETTLE_S - 1e-6  # ten steps of a tenth must count as one second
 _MOST_PER_NODE = 1_000_000  # for a shape that asks for nothing
 
 
