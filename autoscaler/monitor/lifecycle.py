@@ -193,7 +193,7 @@ def _first_contact(worker: Worker, at: Situation) -> Verdict:
     if at.member:
         return _serving(at)
     if worker.connected:
-        return Verdict(NodeState.SETTING_UP, "copying files")
+        return Verdict(NodeState.SETTING_UP, "getting its files and steps")
     if worker.report is None and worker.marks.plan_id:
         return Verdict(NodeState.STARTING, "waiting for its next report")
     launching = worker.state is NodeState.LAUNCHING and worker.instance.power is Power.PENDING
