@@ -1,6 +1,6 @@
 """Muster beside `ray up` on the simulated EC2: a head and 3 workers, 20 s of boot and 30 s of setup. Needs root.
 
-python -m benchmarks.race [--runs 3] [--launchers ray muster baked]
+python -m benchmarks.race [--runs 3] [--launchers ray muster baked stopped]
 """
 
 import argparse
@@ -8,13 +8,16 @@ import statistics
 
 from benchmarks.cloud import in_new_cloud, print_table
 
+LAUNCHERS = ["ray", "muster", "baked", "stopped"]
 # Title, launcher, figure, then the target: a share of Ray's figure, or a figure of its own.
 ROWS = [
     ("`up` until all workers have joined, s", "muster", "cold_start_s", 0.5, None),
     ("The same from a baked image, s", "baked", "cold_start_s", 0.33, None),
+    ("The same from stopped nodes, s", "stopped", "cold_start_s", 0.33, None),
     ("Demand until all launches are made, s", "muster", "demand_to_launched_s", None, 1.5),
     ("Demand until joined, s", "muster", "demand_to_joined_s", None, None),
     ("The same from a baked image, s", "baked", "demand_to_joined_s", 0.6, None),
+    ("The same from stopped nodes, s", "stopped", "demand_to_joined_s", 0.6, None),
     ("Idle timeout until terminated, s", "muster", "idle_to_terminated_s", None, 3),
     ("`up` with nothing changed, s", "muster", "unchanged_up_s", 0.1, None),
     ("One added setup step on every node, s", "muster", "added_step_s", 0.3, None),
@@ -46,9 +49,7 @@ def row(laps, title, launcher, figure, most_share, most):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument(
-        "--launchers", nargs="+", choices=["ray", "muster", "baked"], default=["ray", "muster", "baked"]
-    )
+    parser.add_argument("--launchers", nargs="+", choices=LAUNCHERS, default=LAUNCHERS)
     options = parser.parse_args()
     laps = [in_new_cloud("benchmarks.race_lap", name) for _ in range(options.runs) for name in options.launchers]
     print_table([f"Median of {options.runs}", "Ray", "Muster", "Share", "At most", ""], [row(laps, *r) for r in ROWS])

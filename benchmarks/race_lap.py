@@ -24,7 +24,7 @@ CONFIG = """\
 cluster_name: race
 max_workers: {most}
 idle_timeout_minutes: {idle_minutes}
-provider: {{type: aws, region: us-west-2, cache_stopped_nodes: false}}
+provider: {{type: aws, region: us-west-2, cache_stopped_nodes: {cache}}}
 auth: {{ssh_user: ubuntu}}
 available_node_types:
   head: {{resources: {{CPU: 0}}, node_config: {{InstanceType: m5.large}}}}
@@ -84,9 +84,9 @@ class Lap:
             (self.folder / "app" / f"m{number}.py").write_text(f"VALUE = {number}\n" * 200)
         self.write_config()
 
-    def write_config(self, added=""):
-        sizes = {"least": WORKERS, "most": WORKERS + BURST, "idle_minutes": IDLE_TIMEOUT_S / 60}
-        text = CONFIG.format(app=self.folder / "app", setup=SETUP_S, added=added, **sizes)
+    def write_config(self, added="", least=WORKERS):
+        sizes = {"least": least, "most": WORKERS + BURST, "idle_minutes": IDLE_TIMEOUT_S / 60}
+        text = CONFIG.format(app=self.folder / "app", setup=SETUP_S, added=added, cache=self.name == "stopped", **sizes)
         self.config.write_text(text + ("use_baked_image: true\n" if self.name == "baked" else ""))
 
     def launcher(self, *words):
@@ -95,6 +95,13 @@ class Lap:
     def record(self, name, value):
         self.figures[name] = None if value is None else round(value, 2)
         print(self.name, name, self.figures[name], file=sys.stderr, flush=True)
+
+    def leave_stopped_nodes(self):
+        self.write_config(least=WORKERS + BURST)
+        self.launcher("up", "-y")
+        self.launcher("down", "-y")
+        wait(lambda: all(i["state"] == "stopped" for i in live()))
+        self.write_config()
 
     def cold_start(self):
         start = time.time()
@@ -116,11 +123,13 @@ class Lap:
     def grow(self, probe):
         before, start = {i["id"] for i in ctl("instances")}, time.time()
         probe.workers(hold=WORKERS + BURST)
-        wait(lambda: len(live()) > WORKERS + BURST)
-        self.record("demand_to_launched_s", max(i["created"] for i in live()) - start)
+        if self.name != "stopped":
+            wait(lambda: len(live()) > WORKERS + BURST)
+            self.record("demand_to_launched_s", max(i["created"] for i in live()) - start)
         self.record("demand_to_joined_s", wait(lambda: probe.workers() >= WORKERS + BURST) - start)
         time.sleep(10)
-        self.record("surplus_launches", len({i["id"] for i in ctl("instances")} - before) - BURST)
+        needed = 0 if self.name == "stopped" else BURST
+        self.record("surplus_launches", len({i["id"] for i in ctl("instances")} - before) - needed)
 
     def shrink(self, probe):
         start = time.time()
@@ -145,9 +154,11 @@ class Lap:
     def run(self):
         if self.name == "baked":
             self.launcher("bake", "-y")
+        elif self.name == "stopped":
+            self.leave_stopped_nodes()
         ctl("set", f"boot_s={BOOT_S}", f"pending_s={BOOT_S / 4}", f"iam_s={BOOT_S / 2}")
         probe = self.cold_start()
-        if self.name == "baked":
+        if self.name in ("baked", "stopped"):
             self.grow(probe)
             return
         self.at_rest()
