@@ -124,10 +124,10 @@ def _changes(
         return (Change("release", text),) if leaving else ()
     changes = []
     if ending := [instance for instance in instances if fate(instance) is Fate.TERMINATE]:
-        disks = "; their disks will be lost" if any(instance.disk_gb for instance in ending) else ""
+        disks = f"; {_their_disks(ending)} will be lost" if any(instance.disk_gb for instance in ending) else ""
         changes.append(Change("terminate", name_nodes(ending) + disks))
     if stopping := [instance for instance in instances if fate(instance) is Fate.STOP and instance.alive]:
-        changes.append(Change("stop", f"{name_nodes(stopping)}; their disks are kept, and still bill"))
+        changes.append(Change("stop", f"{name_nodes(stopping)}; {_their_disks(stopping)} will be kept, and still bill"))
     return tuple(changes)
 
 
@@ -142,3 +142,7 @@ def _disks(instances: Collection[Instance]) -> str:
     size_gb = sum(instance.disk_gb for instance in instances)
     cost = f" ({size_gb} GB, about ${size_gb * EBS_USD_PER_GB_MONTH:.0f} a month)" if size_gb else ""
     return f"the disks of {count(len(instances), 'stopped node')}{cost}, until `muster down --terminate`"
+
+
+def _their_disks(instances: Sequence[Instance]) -> str:
+    return "their disks" if instances[1:] else "its disk"

@@ -12,8 +12,8 @@ from muster.cluster.handle import Handle
 from muster.cluster.launching import Ledger
 from muster.cluster.results import Change, Confirm, Question
 from muster.cluster.sweep import Fate, Sweep
-from muster.constants import LAUNCH_REPLAY_DEADLINE_S, SWEEP_DOUBT_S
-from muster.errors import MusterError
+from muster.constants import LAUNCH_REPLAY_DEADLINE_S, SETUP_FAILURES_IN_A_ROW, SWEEP_DOUBT_S
+from muster.errors import MusterError, StepFailed
 from muster.model import Instance, NodeRows, Note, Role
 from muster.providers.base import Prices, total_price
 
@@ -79,6 +79,8 @@ def after_failure(handle: Handle, ledger: Ledger, error: MusterError, prices: Pr
             sweep.see_through(release_workers)
     if ledger.launched or ledger.before or ledger.in_doubt:
         error.hint = f"{error.hint}\n{what_runs(handle, ledger, prices, [*sweep.terminated, *sweep.stopped])}".strip()
+    if keep_workers and isinstance(error, StepFailed):
+        error.hint += f"\nThe monitor replaces new workers that fail, until {SETUP_FAILURES_IN_A_ROW} have in a row."
 
 
 def what_runs(handle: Handle, ledger: Ledger, prices: Prices, ended: Collection[str] = ()) -> str:

@@ -36,7 +36,9 @@ class Scripted:
 
     def handle(self, report=lambda event: None):
         store = SimpleNamespace(forget_head=lambda: None, forget_cluster=lambda: None)
-        return SimpleNamespace(config=config(), provider=self, report=report, store=store)
+        return SimpleNamespace(
+            config=config(), provider=self, instances=self.list_instances, report=report, store=store
+        )
 
     def list_instances(self):
         if self.turns:

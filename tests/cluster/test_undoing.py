@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from muster.cluster import signals, sweep, undo
-from muster.cluster.down import end_cluster
+from muster.cluster.down import down, end_cluster
 from muster.cluster.launching import Ledger
 from muster.cluster.sweep import Fate
-from muster.errors import CloudRefused, CloudUnavailable, Interrupted, MusterError
+from muster.errors import CloudRefused, CloudUnavailable, Declined, Interrupted, MusterError
 from muster.model import Power
 from tests.cluster.scene import Scripted, node
 
@@ -86,6 +86,15 @@ def test_a_failure_reports_a_head_that_is_not_listed_yet():
     undo.after_failure(cloud.handle(), ledger, error, {}, keep_workers=False)
     assert cloud.calls == [("terminate", "a")]
     assert error.hint.startswith("Still running: the head head, at $0.50 an hour.")
+
+
+@pytest.mark.parametrize(("workers", "lost"), [([], "its disk"), (["a"], "their disks")])
+def test_down_says_what_will_be_lost_before_it_acts(workers, lost):
+    cloud, asked = Scripted(*(node(name, disk_gb=100) for name in ["head", *workers])), []
+    with pytest.raises(Declined):
+        down(cloud.handle(), terminate=True, workers_only=False, keep_min_workers=False, confirm=asked.append)
+    assert asked[0].changes[0].text.endswith(f"; {lost} will be lost")
+    assert cloud.calls == []
 
 
 def test_a_signal_waits_until_it_is_safe_to_leave():

@@ -112,6 +112,7 @@ def test_a_worker_whose_setup_always_fails_is_bought_three_times_and_again_for_a
     assert result.returncode == 1
     assert "no such 42 package" in result.stderr
     assert f"Still running: the head {cluster.head}" in result.stderr
+    assert "The monitor replaces new workers that fail, until 3" in result.stderr
     eventually(lambda: len(cluster.ids("worker", live=False)) >= 3 and not cluster.ids("worker"), "three failures")
     status = cluster.status()
     assert not status["healthy"]
