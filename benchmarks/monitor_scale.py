@@ -31,7 +31,7 @@ from tests.fake.sim import SECRETS, Sim
 
 STEP_S = 6.0
 STEPS_AN_HOUR = 14  # then the clock jumps to the next hour
-CHURN = 0.05  # of the nodes, each hour: reclaimed, and as many again left idle or newly needed
+CHURN = 0.05  # of the nodes are reclaimed each hour, and the work falls or rises by twice that
 IDLE_WORKERS = 100
 IDLE_WARM_UP_S, IDLE_MEASURE_S = 8, 20
 

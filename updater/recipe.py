@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _PLAIN_RAY_STOP = re.compile(r"\s*ray\s+stop(\s+(--force|-f))?\s*")
 # Only grep's "no match" skips the command: after any error it runs.
-_IF_RAY_RUNS = r"grep -qsaE '\bray(let\b|[-:./])|gcs_server' /proc/[0-9]*/cmdline; [ $? = 1 ] || "
+_IF_RAY_RUNS = r"[ $(grep -qsaE '\bray(let\b|[-:./])|gcs_server' /proc/[0-9]*/cmdline; echo $?) = 1 ] || "
 _DEFAULT_START = re.compile(r"ulimit -n 65536 2>/dev/null \|\| [^;]*; ray start [^;&|\n]*")
 
 
@@ -52,9 +52,11 @@ def build_recipe(config: ClusterConfig, commands: Commands, role: Role, digests:
             watched = index.named_by(step.run) if step.watch is None else [digests.watched[path] for path in step.watch]
             mark = fingerprint(_last(planned), phase, step.run, watched)
             waits = role is Role.WORKER and _needs_head(config, phase, step, position)
-            run, label = step.run, "start Ray" if _DEFAULT_START.fullmatch(step.run) else labels.get(step.run, "")
+            run = step.run
+            label = "start Ray" if _DEFAULT_START.fullmatch(run) else labels.get(run, "")
             if _is_leading_stop(phase, step, position):  # it takes over a second to find nothing
-                run, label = _IF_RAY_RUNS + run.strip(), run.strip()
+                label = run.strip()
+                run = _IF_RAY_RUNS + label
             planned.append(PlannedStep(phase, run, mark, label, needs_head=waits))
         return planned
 

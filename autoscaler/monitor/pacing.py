@@ -54,8 +54,7 @@ class Paced:
         self.running = False
 
     def is_due(self, period_s: float = 0.0) -> bool:
-        now = self._ports.clock()
-        return not self.running and now >= self._retry_at and now - self.started_at >= period_s
+        return self.due_in_s(period_s) == 0
 
     def due_in_s(self, period_s: float) -> float:
         due_at = max(self._retry_at, self.started_at + period_s)

@@ -181,6 +181,23 @@ def test_a_pip_wheel_from_an_index_is_fetched_once(tmp_path, serve, wheel, monke
     assert not pages
 
 
+@pytest.mark.parametrize("damaged", [False, True])
+def test_uv_comes_from_an_index_unless_its_wheel_is_damaged(tmp_path, serve, monkeypatch, damaged):
+    path = tmp_path / f"uv-1.2-py3-none-manylinux_2_17_{os.uname().machine}.manylinux2014_{os.uname().machine}.whl"
+    member = "uv-1.2.data/scripts/uv"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(member, "the program")
+    data = bytearray(path.read_bytes())
+    if damaged:
+        data[data.index(member.encode()) + len(member)] = 0xFF  # no kind of compressed block
+    link = f'<a href="../{path.name}" data-requires-python="&gt;=3.8">.</a>'
+    pages = {"/uv/": link.encode(), f"/{path.name}": bytes(data)}
+    index = serve(lambda method, path, headers: pages.pop(path, None))
+    monkeypatch.setattr(wheels, "read_settings", lambda: {"index-url": index})
+    assert wheels.fetch_uv() == (None if damaged else b"the program")
+    assert not pages
+
+
 @pytest.mark.parametrize("debundled", [False, True])
 def test_with_no_source_pip_comes_from_apt_without_root(tmp_path, wheel, monkeypatch, debundled):
     require(shutil.which("dpkg-deb"), "needs Debian")

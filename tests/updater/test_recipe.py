@@ -101,7 +101,7 @@ def test_a_leading_ray_stop_is_skipped_only_where_no_ray_runs(tmp_path, process,
     if process:
         (tmp_path / "7").mkdir()
         (tmp_path / "7" / "cmdline").write_text(process)
-    script = 'ray() { echo "$@"; }; ' + first.command.replace("/proc/", f"{tmp_path}/")
+    script = 'set -e; ray() { echo "$@"; }; ' + first.command.replace("/proc/", f"{tmp_path}/")
 
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
 

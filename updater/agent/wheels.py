@@ -15,6 +15,7 @@ import ssl
 import tempfile
 import urllib.request
 import zipfile
+import zlib
 from typing import Dict, Iterator, List, Optional, Tuple
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -30,8 +31,8 @@ _WHEELS = {
     "pip": re.compile(r"pip-(\d+(?:\.\d+)*)-(?:py2\.)?py3-none-any\.whl$"),
     "uv": re.compile(rf"uv-(\d+(?:\.\d+)*)-py3-none-[\w.]*manylinux_2_17_{os.uname().machine}[\w.]*\.whl$"),
 }
-_UNUSABLE = (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile)
-_ANY_PYTHON = (99, 0)
+_UNUSABLE = (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile, zlib.error)
+_ANY_PYTHON = (99, 0)  # uv is a native program
 
 
 def find_pip(python: Version) -> str:
