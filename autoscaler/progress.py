@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from muster.model import Failure, Instance, NodeState, NodeStatus
+from muster.model import Failure, Instance, NodeState, NodeStatus, Role
 from muster.updater.plan import NodeReport, Phase, Progress, StepReport
 
 _QUIET_STEP_S = 120.0
@@ -51,6 +51,7 @@ def first_line(command: str) -> str:
 
 def step_failure(instance: Instance, step: StepReport, now: float) -> Failure:
     culprit = "the docker section" if step.phase is Phase.CONTAINER else "the command"
+    resumes = ": it resumes at this step" if instance.role is Role.HEAD else ""  # a new worker that fails is replaced
     return Failure(
         now,
         "step_failed",
@@ -60,5 +61,12 @@ def step_failure(instance: Instance, step: StepReport, now: float) -> Failure:
         command=step.command,
         exit_code=step.exit_code,
         output=step.output,
-        hint=f"Correct {culprit} and run `muster up` again: it resumes at this step.",
+        hint=f"Correct {culprit} and run `muster up` again{resumes}.",
     )
+
+
+def failure_kind(failure: Failure) -> tuple[str, ...]:
+    """Return what failures have in common that differ only in their node or zone, and so are told once."""
+    if failure.code == "launch_refused" and failure.hint:
+        return failure.code, failure.type, failure.hint
+    return failure.code, failure.type, failure.message.replace(failure.node, ""), failure.command

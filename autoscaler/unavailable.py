@@ -32,6 +32,10 @@ def describe(offering: Offering) -> str:
     return " ".join(filter(None, [offering.instance_type, offering.market, offering.zone and f"in {offering.zone}"]))
 
 
+def _cannot_launch(node_type: str, offering: Offering, refusal: LaunchRefused) -> str:
+    return f"Cannot launch {node_type} ({offering.instance_type} {offering.market}): {refusal.message.rstrip('.')}"
+
+
 def _scopes(node_type: str, offering: Offering) -> dict[Fallback, _Scope]:
     """Return how far each kind of refusal reaches."""
     return {
@@ -76,9 +80,10 @@ class UnavailableOfferings:
 
     def no_capacity(self, node_type: str, offerings: Sequence[Offering], now: float) -> NoCapacity:
         """Return the error for a caller that will not try again."""
-        refusals = [found.refusal for each in offerings if (found := self.backoff_for(node_type, each, now))]
-        if refusals and all(refusal.fallback is Fallback.SMALLER for refusal in refusals):  # waiting lifts no quota
-            return NoCapacity(refusals[0].message, refusals[0].hint)
+        refusals = [(each, found.refusal) for each in offerings if (found := self.backoff_for(node_type, each, now))]
+        if refusals and all(refusal.fallback is Fallback.SMALLER for _, refusal in refusals):  # waiting lifts no quota
+            offering, refusal = refusals[0]
+            return NoCapacity(f"{_cannot_launch(node_type, offering, refusal)}.", refusal.hint)
         return NoCapacity(self.explain(node_type, offerings, now, retries=False))
 
     def explain(self, node_type: str, offerings: Sequence[Offering], now: float, *, retries: bool = True) -> str:
@@ -92,13 +97,13 @@ class UnavailableOfferings:
         next_try = f"the next try is in {max(1, round(soonest.until - now))} s" if retries else "try again later"
         is_quota = all(backoff.refusal.fallback is Fallback.SMALLER for backoff in backoffs.values())
         if is_quota or soonest.refusal.fallback is Fallback.NONE:
-            why = soonest.refusal.message.rstrip(".")
-            return f"The launch of {node_type} was refused ({why}); {next_try}. {soonest.refusal.hint}".strip()
+            offering = next(each for each, backoff in backoffs.items() if backoff is soonest)
+            return f"{_cannot_launch(node_type, offering, soonest.refusal)}; {next_try}. {soonest.refusal.hint}".strip()
         zones: dict[tuple[str, Market], dict[str, None]] = {}
         for offering in backoffs:
             zones.setdefault((offering.instance_type, offering.market), {})[offering.zone] = None
         tried = "; ".join(describe(Offering(name, ", ".join(found), market)) for (name, market), found in zones.items())
         codes = ", ".join(sorted({backoff.refusal.cloud_code for backoff in backoffs.values()}))
         spot_only = all(offering.market is Market.SPOT for offering in offerings)
-        fix = "more instance_types or spot_fallback: on-demand" if spot_only else "more instance_types"
-        return f"No capacity for {node_type} ({codes}): tried {tried}; {next_try}, and {fix} would widen the choice."
+        fix = "List more instance_types" + (", or set spot_fallback: on-demand" if spot_only else "")
+        return f"No capacity for {node_type} ({codes}): tried {tried}; {next_try}. {fix}."

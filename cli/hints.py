@@ -22,11 +22,8 @@ if TYPE_CHECKING:
 _COMMAND = re.compile(r"`muster ([a-z][^`\n]*?)(?: CONFIG)?`(?! of | on )")  # "`muster up` of ann" speaks of a run
 
 
-def aimed_at(file: ClusterFile, root: click.Command, text: str, *, is_default: bool = False) -> str:
-    """Return the text with the cluster, or its region, put into each whole command that leaves it out.
-
-    With `is_default`, a command finds the cluster as it stands.
-    """
+def aimed_at(file: ClusterFile, root: click.Command, text: str) -> str:
+    """Return the text with the cluster, or its region, put into each whole command that leaves it out."""
 
     def aim(match: re.Match[str]) -> str:
         try:
@@ -36,9 +33,9 @@ def aimed_at(file: ClusterFile, root: click.Command, text: str, *, is_default: b
         command, depth = leaf_command(root, words)
         kind, rest = config_type(command), words[depth:]
         if kind is None and not rest and any("--region" in param.opts for param in command.params):
-            region = _region(file) if command.name != "init" else None
+            region = region_of(file) if command.name != "init" else None
             return f"`muster {match[1]} --region {shlex.quote(region)}`" if region else match[0]
-        if is_default:
+        if file.is_default:
             return f"`muster {match[1]}`"
         if kind is None or "--help" in rest or has_config(command, rest) or _is_only_named(command, rest):
             return match[0]
@@ -48,7 +45,8 @@ def aimed_at(file: ClusterFile, root: click.Command, text: str, *, is_default: b
     return _COMMAND.sub(aim, text)
 
 
-def _region(file: ClusterFile) -> str | None:
+def region_of(file: ClusterFile) -> str | None:
+    """Return the cluster's region, or None if its file cannot be read."""
     from muster.schemas.loading import load_existing
 
     if file.is_name or not os.path.isfile(file.path):

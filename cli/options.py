@@ -32,6 +32,7 @@ class ClusterFile:
     variables: Mapping[str, str]
     is_name: bool = False
     region: str | None = None  # only with `is_name`
+    is_default: bool = False  # a command finds it with no arguments
 
     @property
     def overrides(self) -> Overrides:
@@ -41,6 +42,8 @@ class ClusterFile:
 
     def command(self, name: str, *, needs_file: bool = False) -> str:
         """Return what to type to run another command on the same cluster."""
+        if self.is_default:
+            return f"muster {name}"
         words = ["muster", *name.split(), self.path, *(["-n", self.name] if self.name else [])]
         if self.is_name and needs_file:
             from muster.cluster.named import launched_from
@@ -162,14 +165,14 @@ def _config_options(function: Callback, *, takes_name: bool) -> Callback:
         config: str, cluster_name: str | None, variables: dict[str, str], region: str | None = None, **rest: Any
     ) -> Any:
         path = _default_config(takes_name) if config == LEFT_OUT else config
-        file = ClusterFile(path, cluster_name, variables, takes_name and is_name(path), region)
+        is_default = config == LEFT_OUT and not (cluster_name or variables or region)
+        file = ClusterFile(path, cluster_name, variables, takes_name and is_name(path), region, is_default)
         if file.is_name and (cluster_name or variables):
             raise UsageError(f"There is no file {path} for -n or --var to change.", "With a name, leave them out.")
         if region is not None and not file.is_name:
             raise UsageError(f"--region goes with a cluster's name, and {path} is a file.", "Leave it out.")
-        is_default = config == LEFT_OUT and not (cluster_name or variables or region)
         root = click.get_current_context().find_root().command
-        output.settings.aim_hints = functools.partial(hints.aimed_at, file, root, is_default=is_default)
+        output.settings.aim_hints = functools.partial(hints.aimed_at, file, root)
         return function(file=file, **rest)
 
     config = click.argument("config", type=ConfigType(takes_name=takes_name), default=LEFT_OUT, metavar="[CONFIG]")

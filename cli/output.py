@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
 PIPED_WIDTH = 120
+COMMAND = re.compile(r"`[^`\n]+`")
+UNBREAKABLE_SPACE = "\ufdd0"  # only while text is wrapped; a real no-break space would spoil a pasted command
 
 _SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][0-~]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -52,6 +54,11 @@ def clean(value: object) -> str:
 def sentence(value: object) -> str:
     """Return Muster's own text, clean, and with each command in it aimed at this run's cluster."""
     return settings.aim_hints(clean(value))
+
+
+def keep_whole(text: str, phrase: re.Pattern[str] = COMMAND, longest: int = sys.maxsize) -> str:
+    """Make the spaces in each phrase unbreakable, so that a command can be copied from one line."""
+    return phrase.sub(lambda found: found[0].replace(" ", UNBREAKABLE_SPACE if len(found[0]) <= longest else " "), text)
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -111,7 +118,9 @@ def say(message: str, *, label: str = "", color: str | None = None, wrap: bool =
     if wrap and is_terminal(sys.stderr):
         width = max(shutil.get_terminal_size().columns - len(indent), 20)
         folder = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
-        lines = [part for line in lines for part in folder.wrap(line) or [""]]
+        lines = [
+            part.replace(UNBREAKABLE_SPACE, " ") for line in lines for part in folder.wrap(keep_whole(line)) or [""]
+        ]
     start = click.style(label, fg=color, bold=True) + " " if label else ""
     write_styled(start + f"\n{indent}".join(lines), err=True)
 

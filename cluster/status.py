@@ -7,7 +7,7 @@ import dataclasses
 import time
 from collections.abc import Generator, Sequence
 
-from muster.autoscaler.progress import describe_step, node_status, step_state
+from muster.autoscaler.progress import describe_step, node_status, step_failure, step_state
 from muster.cluster.client import ClusterClient, NodeConnection, pick_head
 from muster.cluster.cost.history import record_status
 from muster.cluster.head import head_files
@@ -130,24 +130,30 @@ def from_cloud(
     config: ClusterConfig, instances: Sequence[Instance], view: HeadView | None, warning: str, now: float
 ) -> Status:
     """Build a status from the cloud's listing. No node counts as ready, since only the monitor knows that."""
-    head = pick_head(instances)
+    head, report = pick_head(instances), view.report if view else None
+    last = view.monitor_status.status if view and view.monitor_status else None
+    failures = last.failures if last else ()
     if head is None:
         warning = "The cluster has no head. `muster up` rebuilds it, and `muster down` ends it."
     elif head.is_stopped:
-        warning = "The cluster is stopped; its disks still bill. `muster up` resumes it."
+        warning = "The cluster is stopped; its disks still bill. `muster up` resumes it, and "
+        warning += "`muster down --terminate` ends it."
+    elif report and report.step and report.progress is Progress.FAILED:
+        failures = (step_failure(head, report.step, report.step.started_at), *failures)
+        warning = f"A step has failed on the head. {failures[0].hint} `muster logs head` has all its output."
     elif view and view.monitor_status:
-        warning = "The monitor is not running, so nothing is scaled. `muster up` starts it; `muster monitor` says why."
+        warning = "The monitor is not running, so nothing is scaled. `muster monitor` shows its last output, and "
+        warning += "`muster up --no-restart` starts it."
     elif view:
         warning = "The monitor has not started yet. If no `muster up` is running, run it."
     nodes = tuple(_node(config, instance, view) for instance in instances)
     prices = [node.price_per_hour for node in nodes if node.state is not NodeState.STOPPED]
-    last = view.monitor_status.status if view and view.monitor_status else None
     return Status(
         config.name,
         healthy=False,
         monitor=MonitorHealth(False, view.status_age_s if view else None, last.monitor.version if last else ""),
         nodes=nodes,
-        failures=last.failures if last else (),
+        failures=failures,
         cost=Cost(total_price(prices)),
         warnings=(warning,),
         region=config.provider.region,

@@ -13,7 +13,8 @@ from muster.schemas.placeholders import check_placeholders
 from muster.schemas.problems import ProblemList
 
 _STARTER = """\
-# Launch with `muster up`, end with `muster down`. `muster schema` describes every key.
+# Launch with `muster up`, end with `muster down`.
+# `muster schema` describes every key.
 cluster_name: {name}
 
 provider:
@@ -23,13 +24,13 @@ provider:
 
 max_workers: 4  # in the whole cluster; the head does not count
 idle_timeout_minutes: 5
-consolidation: true  # a worker that costs more than its work is worth takes no more, and goes when empty
+consolidation: true  # a mostly unused worker gets no new work, and then goes
 
 head_node_type: head
 available_node_types:
   head:
-    node_config:  # any argument of EC2's RunInstances; the default image is a current Ubuntu
-      InstanceType: m5.large
+    node_config:  # any argument of EC2's RunInstances
+      InstanceType: m5.large  # the default image is a current Ubuntu
   worker:
     min_workers: 0  # more are bought when tasks wait
     node_config:
@@ -39,7 +40,7 @@ available_node_types:
 # file_mounts:  # remote: local
 #   ~/app: ./app
 
-# Ray is installed for you, unless you give `setup_commands`. These run after that.
+# Ray is installed for you, unless you give `setup_commands`. These follow it.
 # head_setup_commands: [pip install pandas]
 # worker_setup_commands: [pip install pandas]
 

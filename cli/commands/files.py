@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from muster.cli import options, output
+from muster.cli.config_argument import CONFIG_VARIABLE, DEFAULT_FILE
 from muster.cli.options import ClusterFile
 from muster.cli.views.problems import show_problems, tally
 from muster.errors import ConfigError, UsageError
@@ -74,7 +75,7 @@ def init(config: str, cluster_name: str, region: str | None) -> None:
     except FileExistsError:
         raise UsageError(f"{config} already exists.", "Name another file, as in `muster init other.yaml`.") from None
     output.result(f"Wrote {config}.")
-    written = ClusterFile(config, None, {})
+    written = ClusterFile(config, None, {}, is_default=config == (os.environ.get(CONFIG_VARIABLE) or DEFAULT_FILE))
     output.say(f"See what it costs with `{written.command('plan')}`, and launch it with `{written.command('up')}`.")
 
 

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 import click
 
 from muster.cli import options, output
+from muster.cli.config_argument import CONFIG_VARIABLE, DEFAULT_FILE
+from muster.cli.hints import region_of
+from muster.cli.options import ClusterFile
 from muster.cli.views.inventory import collected_view, listing_view
 from muster.cli.views.progress import ProgressView
 from muster.cluster import inventory
-from muster.errors import MusterError
+from muster.errors import MusterError, UsageError
+from muster.providers import open_inventory
 
-region_option = click.option("-r", "--region", metavar="REGION", help="By default, that of your AWS settings.")
+
+def _region(ctx: click.Context, param: click.Parameter, given: str | None) -> str | None:
+    """Where neither the option nor the provider's settings give a region, take that of the default cluster file."""
+    path = os.environ.get(CONFIG_VARIABLE) or DEFAULT_FILE
+    if given or not os.path.isfile(path):
+        return given
+    try:
+        return open_inventory(None).region
+    except UsageError:
+        return region_of(ClusterFile(path, None, {}))
+
+
+region_option = click.option(
+    "-r", "--region", metavar="REGION", callback=_region, help="Default: your AWS settings', or else cluster.yaml's."
+)
 
 
 @click.command("ls")

@@ -7,17 +7,17 @@ import time
 from rich.console import RenderableType
 
 from muster.cli.views import words
-from muster.cli.views.layout import Cell, aligned, cell, dim, heading, indented, stacked
+from muster.cli.views.layout import Cell, aligned, cell, dim, facts, heading, indented, joined, stacked
 from muster.cluster.cost.report import CostReport
 from muster.cluster.results import RunCost
 
 
 def cost_view(report: CostReport, now: float) -> RenderableType:
     if not report.clusters:
-        return cell("This machine has no cost on record for that. `up`, `status` and `down` record it.")
+        return cell("This machine has no cost on record. `up`, `status` and `down` record it.")
     total = heading("Total", _amount(report.usd, report.lower_bound))
     caveat = dim("These are estimates, for instances only; your AWS bill is the record.")
-    return stacked([*(_run(run, now) for run in report.clusters), [total, caveat]])
+    return stacked([*(_run(run, now) for run in report.clusters), [total, caveat] if report.clusters[1:] else [caveat]])
 
 
 def run_total(run: RunCost) -> str:
@@ -44,5 +44,5 @@ def _run(run: RunCost, now: float) -> list[RenderableType]:
         for line in sorted(run.lines, key=lambda line: -line.usd)
     ]
     note = [indented(cell(f"This is a lower bound: {run.note}.", "yellow"))] if run.note else []
-    title = heading(run.cluster, f"{run.region}, from {began}, {state}: {run_total(run)}")
-    return [title, *(aligned(rows, right=[2, 3]) if rows else []), *note]
+    title = heading(run.cluster, joined([run.region, f"from {began}", state]).plain)
+    return [facts(title), indented(run_total(run)), *(aligned(rows, right=[2, 3], indent=4) if rows else []), *note]

@@ -2,17 +2,48 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.measure import Measurement
 from rich.padding import Padding
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from muster.cli.output import clean, sentence
+from muster.cli.output import COMMAND, UNBREAKABLE_SPACE, clean, keep_whole, sentence
 
 Cell = Text | str
 DOT = " · "
+_FACT = re.compile(r"(?<=· )[^·]+·?")
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """Text that wraps, but not inside a phrase that fits on one line."""
+
+    text: Text
+    phrase: re.Pattern[str] = COMMAND
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        text = self.text.copy()
+        text.plain = keep_whole(text.plain, self.phrase, options.max_width - len("(),"))
+        for segment in console.render(text, options):
+            yield Segment(segment.text.replace(UNBREAKABLE_SPACE, " "), segment.style)
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, self.text)
+
+
+def wrapped(view: RenderableType) -> RenderableType:
+    return Wrapped(cell(view)) if isinstance(view, Cell) else view
+
+
+def facts(line: Text) -> RenderableType:
+    """Wrap a `joined` line between its parts."""
+    return Wrapped(line, _FACT)
 
 
 def cell(value: Cell, style: str = "") -> Text:
@@ -44,7 +75,7 @@ def bar(filled: int, width: int) -> Text:
 
 
 def indented(view: RenderableType, by: int = 2) -> RenderableType:
-    return Padding(view, (0, 0, 0, by), expand=False)
+    return Padding(wrapped(view), (0, 0, 0, by), expand=False)
 
 
 def clipped(line: Text) -> RenderableType:
@@ -75,7 +106,7 @@ def labelled(rows: Iterable[tuple[Cell, RenderableType]], *, gap: int = 2) -> Ta
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for label, body in rows:
-        table.add_row(cell(label), cell(body) if isinstance(body, str) else body)
+        table.add_row(cell(label), wrapped(body))
     return table
 
 
@@ -84,4 +115,4 @@ def stacked(sections: Iterable[Sequence[RenderableType]]) -> Group:
     lines: list[RenderableType] = []
     for section in filter(None, sections):
         lines += [Text(), *section] if lines else section
-    return Group(*lines)
+    return Group(*map(wrapped, lines))

@@ -127,7 +127,8 @@ def _row(batch: Sequence[NodeStatus], now: float, spinner: str, verbose: bool) -
     if spinner and (node.state in PENDING or _updating(node)):
         mark = spinner
     name = cell(words.count(len(batch), "node")) if len(batch) > 1 else cell(node.id) if node.id else dim("new node")
-    since = min((node.since for node in batch if node.since), default=None)
+    is_timed = node.state not in (NodeState.STOPPED, NodeState.UNKNOWN)  # nothing records when these began
+    since = min((node.since for node in batch if node.since and is_timed), default=None)
     reason = node.reason or ("not up to date yet" if _updating(node) else "")
     place = address(node) if len(batch) == 1 and (verbose or not reason or node.state in READY) else ""
     detail = joined([place, dim(node.zone if verbose else first_line(reason))], "  ")

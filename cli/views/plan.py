@@ -11,7 +11,7 @@ from rich.text import Text
 from muster.cli.options import ClusterFile
 from muster.cli.views import words
 from muster.cli.views.cost import run_total
-from muster.cli.views.layout import Cell, aligned, cell, dim, heading, indented, joined, labelled, stacked
+from muster.cli.views.layout import Cell, aligned, cell, dim, facts, heading, indented, joined, labelled, stacked
 from muster.cli.views.nodes import PENDING, READY, type_title
 from muster.cluster.results import Change, DownResult, TypeRow, UpPlan, UpResult
 from muster.model import Market, Role
@@ -105,12 +105,12 @@ def up_summary(result: UpResult, file: ClusterFile) -> RenderableType:
     workers = [node for node in result.nodes if node.role is Role.WORKER]
     ready = sum(node.state in READY for node in workers)
     coming = sum(node.state in PENDING for node in workers)
-    facts = [
+    about = [
         f"head {result.head_ip}" if result.head_ip else "",
         words.count(ready, "worker") + (f", {coming:,} on the way" if coming else ""),
         words.hourly(result.cost_per_hour) if result.cost_per_hour is not None else "cost unknown",
     ]
-    title = Text.assemble(("✓ ", "green"), cell(f"{result.cluster} is up", "bold"), "  ", joined(facts))
+    title = Text.assemble(("✓ ", "green"), cell(f"{result.cluster} is up", "bold"), "  ", joined(about))
     phases = ", ".join(f"{name} {words.duration(took)}" for name, took in result.phases.items() if took > 0.5)
     rows: list[tuple[Cell, RenderableType]] = [
         (dim("took"), joined([words.duration(result.total_s), dim(phases and f"({phases})")], " "))
@@ -122,7 +122,7 @@ def up_summary(result: UpResult, file: ClusterFile) -> RenderableType:
     if result.restarted:
         rows.append((dim("start"), "the head's start commands ran again"))
     rows.append((dim("next"), Group(*(cell(file.command(name), "cyan") for name in ("status", "attach", "down")))))
-    return Group(title, indented(labelled(rows)))
+    return Group(facts(title), indented(labelled(rows)))
 
 
 def down_summary(result: DownResult, *, existing_hosts: bool = False) -> RenderableType:

@@ -45,6 +45,7 @@ class ProgressView:
         self._transfers: dict[str, Transfer] = {}  # replaced, never changed: the drawing thread takes no lock
         self._transfer_said: dict[str, float] = {}
         self._problems: set[Problem] = set()
+        self._after_blank_line = False
 
     def __enter__(self) -> ProgressView:
         return self
@@ -78,6 +79,7 @@ class ProgressView:
                 output.show(changes_view(question.changes), err=True)
             if question.plan or question.changes:
                 output.say("")
+                self._after_blank_line = self._yes or not question.text
             return not question.text or output.confirm(question.text, yes=self._yes)
 
     def confirm_unless_lossy(self, question: Question) -> bool:
@@ -91,10 +93,13 @@ class ProgressView:
 
     def confirm_rollback(self, question: Question) -> bool:
         """Ask whether to undo, but only after Ctrl-C: whatever sent another signal is not there to answer."""
+        had_rows = bool(self._nodes)
         self.settle()
         if output.settings.signal_number not in (None, signal.SIGINT) or not output.can_ask():
             return True
         with self.paused():
+            if not had_rows:
+                output.say("")  # ends the line on which the terminal has echoed ^C
             if question.changes:
                 output.show(changes_view(question.changes), err=True)
             return output.confirm(question.text, default=True)
@@ -130,6 +135,7 @@ class ProgressView:
                 self._nodes = ()
 
     def _note(self, note: Note) -> None:
+        self._after_blank_line = False
         if not self._redraws:
             self._line(f"warning: {note.text}" if note.warning else note.text)
             return
@@ -191,11 +197,8 @@ class ProgressView:
     def _node_lines(self, spinner: str) -> list[RenderableType]:
         nodes = self._nodes
         max_rows = max(min(shutil.get_terminal_size().lines - 6 - len({node.type for node in nodes}), 16), 2)
-        return (
-            [Text(), *node_lines(nodes, time.time(), max_rows=max_rows, groups=max_rows, spinner=spinner)]
-            if nodes
-            else []
-        )
+        lines = node_lines(nodes, time.time(), max_rows=max_rows, groups=max_rows, spinner=spinner)
+        return [Text(), *lines] if lines and not self._after_blank_line else lines
 
 
 def _keep_booting(before: Sequence[NodeStatus], after: Sequence[NodeStatus]) -> tuple[NodeStatus, ...]:

@@ -12,14 +12,21 @@ RESOLVES_ITSELF = (WaitReason.FITS, WaitReason.STARTING)
 def without_repeats(status: Status) -> Status:
     """Leave each cause where it first appears: in a warning, else beside the work that waits for it."""
     said = " ".join(status.warnings)
-    nodes = tuple(replace(node, reason="") if node.reason and node.reason in said else node for node in status.nodes)
+    failures = tuple(failure for failure in status.failures if not _is_explained(failure, status))
+    failed = {failure.node for failure in failures[:1] if failure.command}  # the latest failure is always shown
+    nodes = tuple(
+        replace(node, reason="")
+        if node.reason in said or (node.state is NodeState.FAILED and node.id in failed)
+        else node
+        for node in status.nodes
+    )
     demands = []
     for demand in status.demands:
         is_calm = demand.reason_code in RESOLVES_ITSELF
         demands.append(replace(demand, reason="") if demand.reason in said and not is_calm else demand)
         said += f" {demand.reason}"
-    failures = tuple(failure for failure in status.failures if not _is_explained(failure, status))
-    quoted = f" ({failures[0].message})" if failures else ""  # the latest failure is always shown, with its output
+    failures = tuple(replace(failure, hint="") if failure.hint in said else failure for failure in failures)
+    quoted = f" ({failures[0].message})" if failures else ""
     warnings = tuple(warning.replace(quoted, "") for warning in status.warnings)
     return replace(status, nodes=nodes, demands=tuple(demands), failures=failures, warnings=warnings)
 

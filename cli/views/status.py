@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
+from muster.autoscaler.progress import failure_kind
 from muster.cli.output import clean
 from muster.cli.views import words
 from muster.cli.views.jobs import jobs_section
@@ -18,18 +19,21 @@ from muster.cli.views.layout import (
     cell,
     clipped,
     dim,
+    facts,
     first_line,
     heading,
     indented,
     joined,
     labelled,
     stacked,
+    wrapped,
 )
 from muster.cli.views.nodes import grouped, node_lines, readiness
 from muster.cli.views.repeats import RESOLVES_ITSELF, without_repeats
 from muster.model import DemandStatus, Failure, NodeState, Status, Usage
 
 BAR_WIDTH = 24
+FRESH_S = 7.0  # a running monitor reports at least this often, so a younger status need not give its age
 
 
 class SectionLimits(NamedTuple):
@@ -65,7 +69,7 @@ def _sections(status: Status, now: float, limits: SectionLimits, verbose: bool) 
     nodes = node_lines(status.nodes, now, max_rows=limits.nodes, groups=limits.node_groups, verbose=verbose)
     return stacked(
         [
-            [_headline(status), *_warnings(status)],
+            [facts(_headline(status)), *_warnings(status)],
             [heading("Nodes", joined([readiness(status.nodes, status.missing), _held(status)]).plain), *nodes],
             _usage(status, limits.resources, verbose),
             jobs_section(status.jobs, now, None if verbose else limits.jobs),
@@ -87,6 +91,8 @@ def _headline(status: Status) -> Text:
     spent = f"{words.money(cost.so_far)} so far" if cost.so_far is not None else ""
     if monitor.age_s is None:
         age = cell("cloud data only", "yellow")
+    elif monitor.alive and monitor.age_s < FRESH_S:
+        age = Text()
     else:
         age = cell(f"as of {words.duration(monitor.age_s)} ago", "dim" if monitor.alive else "yellow")
     return joined([cell(status.cluster, "bold"), joined([health, status.region, owner, rate, spent, age])], "  ")
@@ -162,7 +168,7 @@ def _wanted(demand: DemandStatus) -> str:
 
 
 def _failures(failures: Sequence[Failure], now: float, limit: int, verbose: bool) -> list[RenderableType]:
-    groups = grouped(failures, lambda f: (f.code, f.type, f.message.replace(f.node, ""), f.command))
+    groups = grouped(failures, failure_kind)
     shown = groups if verbose else groups[:limit]
     rows = [(dim(f"{words.duration(now - same[0].time)} ago"), _failure(same, verbose)) for same in shown]
     return [heading("Recent failures", _more(len(groups) - len(shown))), indented(labelled(rows))] if rows else []
@@ -171,7 +177,7 @@ def _failures(failures: Sequence[Failure], now: float, limit: int, verbose: bool
 def _failure(same: Sequence[Failure], verbose: bool) -> RenderableType:
     latest = same[0]
     who = " ".join(name for name in (latest.type, latest.node) if name and name not in latest.message)
-    times = dim(f"({len(same):,} times)") if len(same) > 1 else ""
+    times = dim(f"(and {len(same) - 1:,} more like it)") if same[1:] else ""
     lines: list[RenderableType] = [joined([cell(who and f"{who}:", "red"), latest.message, times], " ")]
     if latest.command and first_line(latest.command) not in latest.message:
         code = f"  (exit {latest.exit_code})" if latest.exit_code is not None else ""
@@ -180,12 +186,14 @@ def _failure(same: Sequence[Failure], verbose: bool) -> RenderableType:
     lines += said if verbose else map(clipped, said[-1:])
     if latest.hint and (verbose or not said):
         lines.append(dim(latest.hint))
-    return Group(*lines)
+    return Group(*map(wrapped, lines))
 
 
 def _monitor(status: Status) -> list[RenderableType]:
     monitor = status.monitor
-    state = joined(["running" if monitor.alive else "not answering", monitor.version and f"version {monitor.version}"])
+    if monitor.age_s is None:
+        return []
+    state = joined(["running" if monitor.alive else "not running", monitor.version and f"version {monitor.version}"])
     timings = [
         [name.replace("_", " "), f"{seconds * 1000:,.1f} ms" if seconds < 1 else f"{seconds:,.1f} s"]
         for name, seconds in monitor.timings.items()

@@ -37,7 +37,7 @@ def duration(seconds: float) -> str:
 def money(dollars: float | None) -> str:
     if dollars is None:
         return "unknown"
-    return f"${dollars:.3f}" if 0 < dollars < 0.1 else f"${dollars:,.2f}"
+    return f"${dollars:.3f}" if 0.0005 <= dollars < 0.1 else f"${dollars:,.2f}"
 
 
 def hourly(dollars: float | None) -> str:

@@ -6,7 +6,9 @@ import contextlib
 import re
 import shlex
 
+from muster.autoscaler.protocol import CRASH_LOG
 from muster.cluster.client import ClusterClient, NodeConnection, is_named
+from muster.cluster.head import head_files
 from muster.cluster.remote import scripts
 from muster.cluster.remote.reconnect import with_head
 from muster.cluster.remote.streams import Lines, Streams, Write, relay, whole_lines
@@ -17,15 +19,25 @@ from muster.updater.paths import MONITOR_LOG, NODE_LOGS_DIR, SETUP_LOG
 
 NO_SUCH_FILE = 44  # an exit code that `cat` does not use
 KILLED = 128
+CRASH_LINES = 8
 _POSITION = re.compile(rb"(start|\d+-\d+):\d+")
 
 
 def monitor_log(client: ClusterClient, take: Write, *, lines: int, follow: bool) -> None:
-    """Gives `take` each line once, across rotations and lost connections."""
-    position = ""
+    """Gives `take` each line once, across rotations and lost connections. Warns if the monitor is not running."""
+    position, is_checked, is_empty = "", False, True
 
-    def read(connection: NodeConnection) -> None:
-        nonlocal position
+    def show(connection: NodeConnection) -> None:
+        nonlocal is_checked
+        if not is_checked:
+            read(connection, follow=False)
+            _warn_of_no_monitor(client, connection, has_log=not is_empty or not lines)
+            is_checked = True
+        if follow:
+            read(connection, follow=True)
+
+    def read(connection: NodeConnection, *, follow: bool) -> None:
+        nonlocal position, is_empty
         command = scripts.python("tail", MONITOR_LOG, str(lines), "follow" if follow else "once", position)
         with contextlib.closing(connection.transport.spawn(command)) as process:
             for record in whole_lines(process, FOLLOW_SILENCE_S):
@@ -33,6 +45,7 @@ def monitor_log(client: ClusterClient, take: Write, *, lines: int, follow: bool)
                 if _POSITION.fullmatch(place):  # not a heartbeat, nor what a shell's start-up files print
                     position = place.decode()
                     if has_text:
+                        is_empty = False
                         take(text)
             stderr = b"".join(iter(process.read_error, b""))
             code = process.wait()
@@ -41,7 +54,20 @@ def monitor_log(client: ClusterClient, take: Write, *, lines: int, follow: bool)
         if code:
             raise MusterError("Could not read the monitor's log.", detail=stderr.decode(errors="replace"))
 
-    with_head(client, read)
+    with_head(client, show)
+
+
+def _warn_of_no_monitor(client: ClusterClient, head: NodeConnection, *, has_log: bool) -> None:
+    """A monitor that cannot start writes nothing to its log, so show what it printed."""
+    view = head_files.read_progress(head.transport)
+    if view.live_status or (has_log and view.monitor_status is None):
+        return
+    text = "The monitor has not started yet. `muster status` shows how far the head is."
+    if view.monitor_status:
+        text = "The monitor is not running. `muster up --no-restart` starts it."
+    if printed := head_files.read_tail(head.transport, [CRASH_LOG], CRASH_LINES):
+        text += "\nIts last output:\n" + "\n".join(dict.fromkeys(printed.splitlines()))  # each restart repeats it
+    client.report(Note(text, warning=True))
 
 
 def setup_log(client: ClusterClient, node: str, take: Write) -> None:

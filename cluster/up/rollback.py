@@ -10,7 +10,7 @@ from functools import partial
 from muster.autoscaler.orders import instance_price
 from muster.autoscaler.terminator import TeardownAction
 from muster.cluster.client import ClusterClient
-from muster.cluster.results import Change, Confirm, Question
+from muster.cluster.results import Change, Confirm, Question, count
 from muster.cluster.teardown.down import conclude, name_nodes
 from muster.cluster.teardown.instances import Teardown
 from muster.cluster.up.launch import LaunchRecord
@@ -20,6 +20,8 @@ from muster.model import Event, Instance, NodeRows, Note, Role
 from muster.providers.base import Prices, total_price
 
 UNANSWERED_LAUNCH_S = 10.0  # how long to keep listing after a launch that got no answer
+END = "`muster down` ends the cluster."
+CARRY_ON_OR_END = f"`muster up` carries on from here, and {END}"
 
 
 def after_interrupt(client: ClusterClient, record: LaunchRecord, prices: Prices, confirm: Confirm) -> None:
@@ -35,8 +37,8 @@ def after_interrupt(client: ClusterClient, record: LaunchRecord, prices: Prices,
     try:
         agreed = confirm(Question("Undo what this `up` has started?", changes=tuple(changes)))
     finally:
-        if agreed:
-            roll_back(client, record)
+        if agreed and roll_back(client, record):
+            client.report(Note("Nothing that it started is running."))
     if not agreed:
         wait(record.calls, LAUNCH_REPLAY_DEADLINE_S)
         client.report(Note(what_runs(client, record, prices), warning=True))
@@ -109,16 +111,22 @@ def after_failure(
         with contextlib.suppress(MusterError):  # the first error is the one to tell
             teardown.run_to_end(release_workers)
     if record.launched or record.before or record.in_doubt:
-        error.hint = (
-            f"{error.hint}\n{what_runs(client, record, prices, [*teardown.terminated, *teardown.stopped])}".strip()
-        )
+        ended = [*teardown.terminated, *teardown.stopped]
+        released = f"Released {count(len(ended), 'worker')}. " if ended else ""
+        advice = END if error.code == "step_failed" else CARRY_ON_OR_END  # its hint has named `muster up`
+        error.hint = f"{error.hint}\n{released}{what_runs(client, record, prices, ended, advice)}".strip()
     if keep_workers and isinstance(error, StepFailed):
-        error.hint += f"\nThe monitor replaces new workers that fail, until {SETUP_FAILURES_IN_A_ROW} have in a row."
+        error.hint += f"\nThe monitor replaces workers that fail, and pauses after {SETUP_FAILURES_IN_A_ROW} in a row."
 
 
-def what_runs(client: ClusterClient, record: LaunchRecord, prices: Prices, ended: Collection[str] = ()) -> str:
+def what_runs(
+    client: ClusterClient,
+    record: LaunchRecord,
+    prices: Prices,
+    ended: Collection[str] = (),
+    advice: str = CARRY_ON_OR_END,
+) -> str:
     """Say what still bills. A listing may be behind on what was just launched, and on what was just `ended`."""
-    advice = "`muster up` carries on from here, and `muster down` ends the cluster."
     try:
         known = {instance.id: instance for instance in (*record.launched, *client.provider.list_instances())}
     except MusterError:

@@ -10,7 +10,7 @@ from typing import Any
 
 from muster import constants as limit
 from muster.autoscaler import protocol
-from muster.autoscaler.progress import describe_step, node_status, step_failure, step_state
+from muster.autoscaler.progress import describe_step, failure_kind, node_status, step_failure, step_state
 from muster.autoscaler.protocol import MonitorStatus
 from muster.cluster.client import ClusterClient
 from muster.cluster.head import head_files
@@ -161,8 +161,8 @@ class ReadyWaiter:
         """Warn once of each failure or long wait. Give up if no node is coming and the monitor can launch none."""
         if monitor_status:
             for failure in reversed(monitor_status.status.failures):
-                if failure.time >= self._setup.given_at and failure != monitor_status.blocker:
-                    self._warn_once(failure, f"{failure.node or failure.type}: {failure.message}")
+                if failure.time >= self._setup.given_at and self._is_passed_over(failure, monitor_status):
+                    self._warn_once(failure_kind(failure), f"{failure.node or failure.type}: {failure.message}")
         if time.monotonic() - self._changed_at < limit.EXPLAIN_WAIT_AFTER_S:
             return
         running_steps = any(node.state is NodeState.SETTING_UP for node in self._rows)
@@ -174,6 +174,13 @@ class ReadyWaiter:
             if nothing_is_coming and time.monotonic() - self._changed_at > limit.HEAD_ROLE_DEADLINE_S:
                 hint = "Check the head's instance profile, and that its subnet can reach EC2's API."
                 raise CloudRefused(f"The monitor cannot launch workers: {monitor_status.cloud_error}", hint)
+
+    def _is_passed_over(self, failure: Failure, monitor_status: MonitorStatus) -> bool:
+        """Say whether `up` goes on in spite of a failure. Refusals that leave a type no node become its error."""
+        if failure.code == "launch_refused":
+            is_long = time.monotonic() - self._changed_at >= limit.EXPLAIN_WAIT_AFTER_S
+            return is_long or any(node.id and node.type == failure.type for node in self._rows)
+        return failure != monitor_status.blocker
 
     def _warn_once(self, key: object, text: str) -> None:
         if key not in self._warned:

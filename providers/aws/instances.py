@@ -96,7 +96,7 @@ class ClusterInstances:
         failed = self._apply(lambda batch: self._aws.call("ec2:StartInstances", "launch", InstanceIds=batch), ids)
         if failed:
             error = self._summary("start", failed)
-            raise error.of_launch("A stopped node cannot resume") if isinstance(error, AwsRefused) else error
+            raise error.of_launch("A stopped node cannot resume: ") if isinstance(error, AwsRefused) else error
 
     def stop(self, ids: Sequence[str]) -> None:
         self._end("stop", "ec2:StopInstances", ids)

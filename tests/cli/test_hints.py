@@ -58,7 +58,7 @@ def parsed(line):
 
 @pytest.mark.parametrize("line", suggested())
 def test_a_suggested_command_parses_and_is_aimed_at_the_users_cluster(line):
-    printed = aimed_at(ClusterFile("absent.yaml", None, {}), cli, f"`muster {line}`", is_default=True)
+    printed = aimed_at(ClusterFile("absent.yaml", None, {}, is_default=True), cli, f"`muster {line}`")
     command, plain = parsed(printed.strip("`").removeprefix("muster "))
     if plain is None or not config_type(command) or plain["config"] == FILLED:  # the message gives the cluster itself
         return
@@ -82,5 +82,5 @@ def test_a_command_that_names_its_cluster_is_left_alone():
 
 def test_a_command_for_a_region_gets_the_files(tmp_path):
     (tmp_path / "c.yaml").write_text(starter("demo", "eu-west-1"))
-    aimed = aimed_at(ClusterFile(str(tmp_path / "c.yaml"), None, {}), cli, "`muster gc`, `muster up`", is_default=True)
+    aimed = aimed_at(ClusterFile(str(tmp_path / "c.yaml"), None, {}, is_default=True), cli, "`muster gc`, `muster up`")
     assert aimed == "`muster gc --region eu-west-1`, `muster up`"

@@ -91,7 +91,7 @@ def test_a_failure_reports_a_head_that_is_not_listed_yet():
     record = LaunchRecord([], launched=[head, node("a")], touched=True, owns_head=True)
     rollback.after_failure(cloud.client(), record, error, {}, keep_workers=False)
     assert cloud.calls == [("terminate", "a")]
-    assert error.hint.startswith("Still running: the head head, at $0.50 an hour.")
+    assert error.hint.startswith("Released 1 worker. Still running: the head head, at $0.50 an hour.")
 
 
 @pytest.mark.parametrize(("workers", "lost"), [([], "its disk"), (["a"], "their disks")])

@@ -112,7 +112,7 @@ def test_a_worker_whose_setup_always_fails_is_bought_three_times_and_again_for_a
     assert result.returncode == 1
     assert "no such 42 package" in result.stderr
     assert f"Still running: the head {cluster.head}" in result.stderr
-    assert "The monitor replaces new workers that fail, until 3" in result.stderr
+    assert "The monitor replaces workers that fail, and pauses after 3" in result.stderr
     eventually(lambda: len(cluster.ids("worker", live=False)) >= 3 and not cluster.ids("worker"), "three failures")
     status = cluster.status()
     assert not status["healthy"]
@@ -133,8 +133,8 @@ def test_a_head_whose_setup_fails_is_kept_and_its_workers_are_released(cloud):
     said, head = " ".join(result.stderr.split()), cluster.head
     assert result.returncode == 1
     assert "disk 42 is full" in said
-    assert f"Still running: the head {head}, at $0.25 an hour. `muster up " in said
-    assert "headless.yaml` carries on from here" in said
+    assert f"Still running: the head {head}, at $0.25 an hour. `muster down " in said
+    assert "headless.yaml` ends the cluster" in said
     soon(
         lambda: [node["id"] for node in cluster.monitor_status()["nodes"]] == [head], "the monitor to miss the workers"
     )

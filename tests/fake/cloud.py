@@ -241,7 +241,12 @@ class FakeCloud:
             raise LaunchRefused("Over the quota.", fallback=Fallback.SMALLER, cloud_code="VcpuLimitExceeded")
         count = min(order.count, self.stock.get(order.offering, order.count))
         if not count:
-            raise LaunchRefused("Sold out.", fallback=Fallback.OTHER_POOL, cloud_code="InsufficientInstanceCapacity")
+            raise LaunchRefused(
+                "Sold out.",
+                "Allow more zones.",
+                fallback=Fallback.OTHER_POOL,
+                cloud_code="InsufficientInstanceCapacity",
+            )
         if order.offering in self.stock:
             self.stock[order.offering] -= count
         return count

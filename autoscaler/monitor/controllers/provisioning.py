@@ -129,7 +129,7 @@ class ProvisioningController:
             state.checkpoint.launches |= {each.new_token(): each for each in instead}
             return
         if request.order:
-            message = f"{describe(request.order.offering)} was refused: {error.message}"
+            message = f"{describe(request.order.offering)}: {error.message}"
         else:
             message = f"stopped {request.resume[0].id} would not start: {error.message}"
         state.remember(Failure(state.now, "launch_refused", message, request.node_type, hint=error.hint))

@@ -143,12 +143,12 @@ class AwsRefused(CloudRefused):
         about_profile = "instance profile" in words or "iaminstanceprofile" in words
         return about_profile and self.cloud_code in ("InvalidParameterValue", UNKNOWN_ENTITY)
 
-    def of_launch(self, what: str) -> LaunchRefused:
+    def of_launch(self, preface: str = "") -> LaunchRefused:
         fallback = fallback_for(self.cloud_code)
         hint = self.hint
         if not hint and fallback is Fallback.OTHER_POOL:
             hint = "Allow more zones, or list other types in instance_types."
-        return LaunchRefused(f"{what}: {self.message}", hint, fallback=fallback, cloud_code=self.cloud_code)
+        return LaunchRefused(preface + self.message, hint, fallback=fallback, cloud_code=self.cloud_code)
 
 
 def code_of(error: BaseException | None) -> str:

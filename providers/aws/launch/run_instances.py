@@ -35,8 +35,7 @@ def launch(
         if refusal.cloud_code == codes.TOKEN_SPENT:
             instances = cluster_instances.members(order.token)
         elif not (refusal.cloud_code == codes.TOKEN_REUSED and (instances := _look_up(cluster_instances, order.token))):
-            pool = order.offering
-            raise refusal.of_launch(f"{pool.instance_type} ({pool.market}) in {pool.zone}") from refusal
+            raise refusal.of_launch() from refusal
     cluster_instances.note_launched([instance.id for instance in instances])
     return [instance for instance in instances if instance.alive or instance.is_stopped]
 

@@ -145,3 +145,12 @@ def test_a_refused_down_exits_3_and_repeats_its_flags(muster, monkeypatch):
     monkeypatch.setattr(Cluster, "from_file", fake.open)
     result = muster("down", "c.yaml", "-y", "--terminate")
     assert result.exit_code == 3 and "c.yaml --terminate`" in result.stderr
+
+
+def test_ls_takes_the_default_files_region_where_none_is_set(muster, monkeypatch, tmp_path):
+    monkeypatch.setattr(inventory, "list_clusters", lambda region: inventory.Listing(region, (), (), 0))
+    monkeypatch.chdir(tmp_path)
+    assert "`muster plan`" in muster("init", "--region", "eu-west-1").stderr
+    assert "eu-west-1" in muster("ls").stdout
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    assert "eu-north-1" in muster("ls").stdout

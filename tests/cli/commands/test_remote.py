@@ -212,3 +212,13 @@ def test_a_dump_has_every_nodes_logs_and_no_secret(muster, folders):
     assert list(json.loads(files["cluster.json"])["missed"]) == ["n-2"]
     assert files["head-n-0/ray/logs/raylet.out"] == "raylet"
     assert not any(SECRETS.token in content or "secrets.json" in name for name, content in files.items())
+
+
+def test_monitor_says_why_there_is_no_monitor(muster, folders):
+    assert "has not started yet" in muster("monitor", folders.config, "--no-follow").stderr
+    folders.set_monitor_age(0)
+    assert muster("monitor", folders.config, "--no-follow").stderr == ""
+    folders.set_monitor_age(600)
+    (folders.head / ".muster/monitor/stderr.log").write_text("ImportError: boto3\n" * 3)
+    said = muster("monitor", folders.config, "--no-follow").stderr
+    assert "is not running" in said and said.count("ImportError: boto3") == 1

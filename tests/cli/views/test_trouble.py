@@ -1,5 +1,6 @@
 """The status screen of a cluster in trouble says each fact once, and what to do."""
 
+import dataclasses
 import io
 
 import pytest
@@ -7,9 +8,10 @@ from rich.console import Console
 
 from muster.cli.views.status import status_view
 from muster.cluster.status import watch_status
-from muster.errors import MusterError, NoSuchCluster
+from muster.errors import CloudRefused, MusterError, NoSuchCluster, StepFailed
 from muster.model import Market
-from tests.fake.configs import cluster, kind
+from muster.schemas.config import Commands, Step
+from tests.fake.configs import START, cluster, kind
 from tests.fake.laptop import Laptop
 from tests.fake.world import World
 
@@ -85,3 +87,49 @@ def test_a_stopped_cluster_is_not_called_unhealthy(laptop):
     laptop.up(config)
     laptop.down(config, terminate=False)
     assert next(screens(laptop, config)).startswith("fake stopped · nowhere-1 ! ")
+
+
+def test_a_step_that_fails_on_the_head_is_not_blamed_on_the_monitor(laptop):
+    config = dataclasses.replace(SPOT, head_commands=Commands(setup=(Step("false"),), start=START))
+    with pytest.raises(StepFailed) as raised:
+        laptop.up(config)
+    assert raised.value.hint.count("`muster up`") == 1 and "Released 1 worker." in raised.value.hint
+    laptop.sim.monitor_is_broken = True
+    laptop.sim.run(30)
+    shown = next(screens(laptop, config))
+    assert (shown.count("false"), shown.count("`muster up`"), "monitor" in shown) == (1, 1, False)
+    assert "exited with code 1" in shown and "`muster logs head`" in shown
+
+
+def test_a_worker_that_is_replaced_is_not_said_to_resume(laptop):
+    with pytest.raises(StepFailed) as raised:
+        laptop.up(cluster(kind(min_workers=1, setup=["false"])))
+    assert "resumes" not in raised.value.hint
+
+
+def test_refusals_in_several_zones_are_told_once(laptop):
+    sim = laptop.sim
+    laptop.up(cluster(kind(spot=True)))
+    sim.cloud.sell_out("small", Market.SPOT)
+    with pytest.raises(CloudRefused, match="No capacity"):
+        laptop.up(SPOT)
+    assert laptop.warnings() == []
+    sim.cloud.stock.clear()
+    laptop.up(SPOT)
+    shown = next(screens(laptop, SPOT))
+    assert (shown.count("Sold out"), shown.count("(and 1 more like it)")) == (1, 1)
+
+
+def test_a_quota_names_the_machine_once(laptop):
+    laptop.sim.cloud.quota = 0
+    with pytest.raises(CloudRefused, match=r"^Cannot launch cpu \(small spot\): "):
+        laptop.up(SPOT)
+    assert next(screens(laptop, SPOT)).count("small spot") == 1
+
+
+def test_a_fresh_status_gives_no_age_and_a_stale_one_does(laptop):
+    laptop.up(SPOT)
+    assert "as of" not in next(screens(laptop, SPOT))
+    laptop.sim.monitor_is_broken = True
+    laptop.sim.run(30)
+    assert "as of 3" in next(screens(laptop, SPOT))
