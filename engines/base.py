@@ -129,6 +129,8 @@ class EngineType(ABC):
     has_dashboard = False
     read_period_s = 1.0  # how often the engine can have something new to say
     session_dir = ""  # the folder on a node that holds its `logs`
+    token_file = ""  # where a node's engine reads its token
+    head_hint = "`muster logs head` has the output of the start commands."  # for a head that does not join
 
     @abstractmethod
     def open(self, config: ClusterConfig, *, address: str, token: str) -> Engine:

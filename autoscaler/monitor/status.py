@@ -215,11 +215,7 @@ def _capacity_blocker(state: ClusterState, decision: ScalingDecision) -> Failure
 def _head_blocker(state: ClusterState, head: NodeStatus) -> Failure | None:
     if head.state is not NodeState.FAILED or not state.head.stamp:
         return None
-    hint = (
-        "Check that head_start_ray_commands run `ray start --head`; `muster logs head` has their output. "
-        "If a script gives Ray another --port, set `ray_port` to it in the cluster file."
-    )
-    return Failure(state.now, "never_joined", head.reason, head.type, head.id, hint=hint)
+    return Failure(state.now, "never_joined", head.reason, head.type, head.id, hint=state.desired.engine.head_hint)
 
 
 def _full_disks(nodes: Iterable[NodeStatus]) -> list[str]:

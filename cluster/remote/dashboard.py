@@ -40,9 +40,8 @@ def _token(client: ClusterClient, connection: NodeConnection) -> str | None:
     if not client.config.token_auth:
         return None
     # This file comes first: a mount of the user's own at that path is what the engine reads.
-    read = user_command(
-        "cat ~/.ray/auth_token", docker=client.docker_for(connection.instance), terminal=False, login_shell=False
-    )
+    command, docker = f"cat {engine_type(client.config).token_file}", client.docker_for(connection.instance)
+    read = user_command(command, docker=docker, terminal=False, login_shell=False)
     done = connection.transport.run(read)
     if not done.exit_code and done.stdout.split():
         return done.stdout.split()[-1].decode(errors="replace")

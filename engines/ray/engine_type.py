@@ -18,6 +18,11 @@ class _Ray(EngineType):
     has_scheduler = has_dashboard = True
     read_period_s = RAY_LOAD_PERIOD_MS / 1000
     session_dir = "$RAY_TMPDIR/ray/session_latest"
+    token_file = "~/.ray/auth_token"
+    head_hint = (
+        "Check that head_start_ray_commands run `ray start --head`; `muster logs head` has their output. "
+        "If a script gives Ray another --port, set `ray_port` to it in the cluster file."
+    )
 
     def open(self, config: ClusterConfig, *, address: str, token: str) -> Engine:
         from muster.engines.ray.engine import RayEngine
