@@ -1,11 +1,9 @@
 """Steps, through the real agent."""
 
 import os
-import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -18,6 +16,7 @@ from muster.updater.bundle import Bundle, agent_bundle
 from muster.updater.plan import NodeReport, Progress
 from muster.updater.recipe import preview
 from tests.needs import require
+from tests.pythons import find_python
 from tests.updater.nodes import is_running, wait_until
 from tests.updater.plans import SLEEPER, plan
 
@@ -167,16 +166,6 @@ def test_a_node_without_python(node, monkeypatch):
     monkeypatch.setattr(client, "FIND_PYTHON", "py=no-such-python; ")
     with pytest.raises(MusterError, match="no Python"):
         node.agent.install()
-
-
-def find_python(version):
-    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
-    candidates = [*map(str, pyenv.glob(f"versions/{version}.*/bin/python")), shutil.which(f"python{version}")]
-    if shutil.which("uv"):
-        asked = subprocess.run(["uv", "python", "find", version], capture_output=True, text=True)
-        candidates.append(asked.stdout.strip())
-    working = (path for path in candidates if path and not subprocess.run([path, "-V"], capture_output=True).returncode)
-    return next(working, None)
 
 
 @pytest.mark.parametrize("version", [OLDEST, "3.9"])

@@ -1,11 +1,10 @@
-"""The Python scripts that are sent to a node, which may have nothing newer than Python 3.6."""
+"""The Python scripts that are sent to a node. Unlike the agent, they take its first Python, which may be 3.6."""
 
 import ast
 import base64
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zlib
@@ -14,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from muster.cluster.remote import scripts
+from tests.needs import require
+from tests.pythons import find_python
 
 SOURCES = sorted(Path(scripts.__file__).parent.glob("*_script.py"))
 NEWER_THAN_3_6 = re.compile(
@@ -25,11 +26,17 @@ OURS = f"{KEY} {COMMENT}\n".encode()
 THEIRS = b"ssh-rsa A j\xf6rg\n\n# \0note\r\nssh-rsa B muster-head-aXb\nssh-rsa C muster-head-a.b2\n"
 
 
-@pytest.fixture(params=["3.6", "current"])
-def run(request, monkeypatch, tmp_path):
-    python = sys.executable if request.param == "current" else shutil.which(f"python{request.param}")
-    if not python or subprocess.run([python, "-V"], capture_output=True).returncode:
-        pytest.skip(f"needs Python {request.param}, which few machines can still install")
+@pytest.fixture(scope="module", params=["oldest", "current"])
+def python(request):
+    if request.param == "current":
+        return sys.executable
+    oldest = next(filter(None, map(find_python, ("3.6", "3.7", "3.8", "3.9"))), None)
+    require(oldest, "needs Python 3.9 or older")
+    return oldest
+
+
+@pytest.fixture
+def run(python, monkeypatch, tmp_path):
     monkeypatch.setattr(scripts, "FIND_PYTHON", f"py={python}; ")
     env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "LC_ALL": "C"}
 
