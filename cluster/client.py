@@ -118,10 +118,7 @@ class ClusterClient:
         return self.address(head)
 
     def docker_for(self, instance: Instance) -> Docker | None:
-        if instance.role is Role.HEAD:
-            return self.config.head_commands.docker
-        node_type = self.config.node_types.get(instance.node_type)
-        return node_type.commands.docker if node_type else None
+        return self.config.docker_for(instance)
 
     @property
     def login_key_path(self) -> Path | None:

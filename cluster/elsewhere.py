@@ -37,11 +37,9 @@ def find_others(client: ClusterClient, *, renamed: bool) -> list[OtherCluster]:
 
 
 def _count_nodes(client: ClusterClient, launched: LaunchedCluster) -> int:
-    provider = dataclasses.replace(client.config.provider, region=launched.region)
+    config = dataclasses.replace(client.config.with_provider(region=launched.region), name=launched.name)
     try:
-        return len(
-            client.for_config(dataclasses.replace(client.config, name=launched.name, provider=provider)).instances()
-        )
+        return len(client.for_config(config).instances())
     except MusterError as error:
         text = f"Could not check whether {launched.name} still runs in {launched.region}: {error.message}"
         client.report(Note(text, warning=True))

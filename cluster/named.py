@@ -32,7 +32,7 @@ class _Kept:
 
 def keep_config(client: ClusterClient) -> None:
     config = client.config
-    shareable = dataclasses.replace(config, provider=dataclasses.replace(config.provider, aws_credentials={}))
+    shareable = config.with_provider(aws_credentials={})
     kept = _Kept(shareable, str(Path(client.file).absolute()), bool(config.provider.aws_credentials))
     serde.write_private(client.store.folder / _KEPT_FILE, serde.dumps(kept))
 
@@ -109,10 +109,8 @@ def _adopt_heads_login(client: ClusterClient) -> None:
     """Log in as the head was launched to be logged in to, since its config can be read only after that."""
     with contextlib.suppress(MusterError):
         if login := client.find_head().login:
-            own = client.config
-            provider = dataclasses.replace(own.provider, connect=login.connect, team_access=login.team_access)
-            auth = dataclasses.replace(own.auth, ssh_user=login.user)
-            client.config = dataclasses.replace(own, provider=provider, auth=auth)
+            config = client.config.with_provider(connect=login.connect, team_access=login.team_access)
+            client.config = dataclasses.replace(config, auth=dataclasses.replace(config.auth, ssh_user=login.user))
 
 
 def _adopt_heads_config(client: ClusterClient) -> None:

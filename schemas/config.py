@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from muster.model import Market, Resources
+from muster.model import Instance, Market, Resources, Role
 
 DEFAULT_ORPHAN_MINUTES = 15.0
 
@@ -28,6 +28,10 @@ class Docker:
     disable_automatic_runtime_detection: bool = False
     disable_shm_size_detection: bool = False
     use_podman: bool = False
+
+    @property
+    def program(self) -> str:
+        return "podman" if self.use_podman else "docker"
 
 
 @dataclass(frozen=True)
@@ -169,3 +173,14 @@ class ClusterConfig:
     @property
     def worker_types(self) -> tuple[NodeType, ...]:
         return tuple(node_type for node_type in self.node_types.values() if node_type.max_workers > 0)
+
+    def docker_for(self, instance: Instance) -> Docker | None:
+        """Return the container that a node's commands run in, if it has one."""
+        if instance.role is Role.HEAD:
+            return self.head_commands.docker
+        node_type = self.node_types.get(instance.node_type)
+        return node_type.commands.docker if node_type else None
+
+    def with_provider(self, **changes: Any) -> ClusterConfig:
+        """Return a copy in which these fields of `provider` are changed."""
+        return replace(self, provider=replace(self.provider, **changes))

@@ -87,7 +87,7 @@ def container_script(docker: Docker, mounts: Sequence[str]) -> str:
     if not (docker.disable_shm_size_detection or _has(given, "--shm-size") or re.search(r"--ipc[= ]host", given)):
         detection.append(_SHM)
     return _SCRIPT.format(
-        program="podman" if docker.use_podman else "docker",
+        program=docker.program,
         name=quote(docker.container_name),
         image=quote(docker.image),
         shape=container_shape(docker, mounts),

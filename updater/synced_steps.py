@@ -42,16 +42,12 @@ def copy_in(docker: Docker, paths: Sequence[str], mounts: Sequence[str]) -> str:
 
 def _script(docker: Docker, lines: Sequence[str]) -> str:
     """Its first word is what sends it to the host."""
-    check = f"{_program(docker)} container inspect {quote(docker.container_name)} >/dev/null || exit"
+    check = f"{docker.program} container inspect {quote(docker.container_name)} >/dev/null || exit"
     return "\n".join([check, "set -e -o pipefail", *lines])
 
 
-def _program(docker: Docker) -> str:
-    return "podman" if docker.use_podman else "docker"
-
-
 def _exec(docker: Docker, base: str) -> str:
-    return f"{_program(docker)} exec -i {'-u 0 ' if base == '/' else ''}{quote(docker.container_name)}"
+    return f"{docker.program} exec -i {'-u 0 ' if base == '/' else ''}{quote(docker.container_name)}"
 
 
 def _split(path: str) -> tuple[str, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import socket
 from collections.abc import Sequence
@@ -38,7 +37,7 @@ def keep_nodes(client: ClusterClient, head: Instance, workers: Sequence[Instance
     """Write the file that `relay` reads, without the cluster file's own keys to the cloud, and return its path."""
     provider, path = client.config.provider, client.store.folder / _FILE
     settings = {name: value for name, value in provider.aws_credentials.items() if name not in _SECRET_SETTINGS}
-    config = dataclasses.replace(client.config, provider=dataclasses.replace(provider, aws_credentials=settings))
+    config = client.config.with_provider(aws_credentials=settings)
     serde.write_private(path, serde.dumps(_Nodes(config, head, tuple(workers), public_key)))
     return path
 

@@ -102,7 +102,7 @@ def set_up_head(
         installing.result()  # or a monitor of another release would follow this spec, and `up` would take its word
     spec = Spec(
         attempt=uuid.uuid4().hex,
-        config=dataclasses.replace(config, provider=dataclasses.replace(config.provider, aws_credentials={})),
+        config=config.with_provider(aws_credentials={}),
         launch_config=launch_config,
         head=head.instance,
         started_at=view.spec.started_at if view.spec and continues else before.time - running_s,

@@ -291,5 +291,4 @@ def _start_settings(config: ClusterConfig, name: str) -> object:
 
 def _settings(config: ClusterConfig) -> ClusterConfig:
     """Return the config without what differs from one laptop to another."""
-    provider = dataclasses.replace(config.provider, aws_credentials={})
-    return dataclasses.replace(config, provider=provider, auth=Auth(), files=FileRules())
+    return dataclasses.replace(config.with_provider(aws_credentials={}), auth=Auth(), files=FileRules())

@@ -23,7 +23,7 @@ class Container:
     """The node's side runs inside if there is a Python. If not, files are staged on the host for `docker cp`."""
 
     def __init__(self, host: Exchange, docker: Docker) -> None:
-        engine = "podman" if docker.use_podman else "docker"
+        engine = docker.program
         self._host = host
         self._inside = dataclasses.replace(host, command=self._command)
         self._name = docker.container_name

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from muster.autoscaler.jobs.model import Queue
 from muster.autoscaler.monitor.calls import Callee, RepeatedCall
-from muster.autoscaler.monitor.controllers.jobs.runs import docker_of
 from muster.autoscaler.monitor.interfaces import MonitorIO
 from muster.autoscaler.monitor.state import ClusterState
 from muster.updater.jobs import Keep
@@ -43,4 +42,4 @@ class ClearingController:
         kept = {record.status.id: record.snapshot for record in queue.recent[-CODE_KEPT:]}
         kept |= {job.id: job.spec.snapshot for job in queue.jobs}
         keep = Keep(tuple(kept), queue.next_id, tuple(sorted(set(kept.values()) - {""})))
-        call.start(lambda: self._io.jobs.clear(spec, node, keep, docker_of(spec.config, node)))
+        call.start(lambda: self._io.jobs.clear(spec, node, keep, spec.config.docker_for(node)))

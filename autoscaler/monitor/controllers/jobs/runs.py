@@ -13,8 +13,7 @@ from muster.autoscaler.monitor.interfaces import MonitorIO
 from muster.autoscaler.monitor.phases import SILENT_S
 from muster.autoscaler.monitor.state import ClusterState
 from muster.errors import MusterError
-from muster.model import Instance, Role
-from muster.schemas.config import ClusterConfig, Docker
+from muster.model import Instance
 from muster.updater.agent.jobs.folders import SNAPSHOTS_DIR
 from muster.updater.agent.jobs.scripts import HOME_MARK
 from muster.updater.jobs import Run, RunCause, RunEnd
@@ -34,13 +33,6 @@ class _Contact:
     started: bool = False
     told_to_stop: bool = False
     error: str = ""
-
-
-def docker_of(config: ClusterConfig, node: Instance) -> Docker | None:
-    if node.role is Role.HEAD:
-        return config.head_commands.docker
-    node_type = config.node_types.get(node.node_type)
-    return node_type.commands.docker if node_type else None
 
 
 class RunController:
@@ -130,5 +122,5 @@ class RunController:
             secrets=self._store.secrets(job),
             snapshot=spec.snapshot,
             timeout_s=spec.timeout_s,
-            docker=docker_of(state.spec.config, node),
+            docker=state.spec.config.docker_for(node),
         )
