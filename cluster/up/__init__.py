@@ -1,1 +1,1 @@
-"""`plan` and `up`, in order: preflight, actions, preview, apply (launch, head_setup, wait), and rollback."""
+"""`plan` and `up`, in order: preflight, actions, preview (changes), apply (launch, head_setup, wait), and rollback."""

@@ -17,8 +17,9 @@ from muster.cluster.results import Confirm, Question, UpOptions, UpPlan, UpResul
 from muster.cluster.up import refusals, rollback
 from muster.cluster.up.actions import UpActions, decide
 from muster.cluster.up.apply import UpRun
+from muster.cluster.up.changes import question
 from muster.cluster.up.preflight import ClusterFacts, inspect, is_still_true
-from muster.cluster.up.preview import describe, question
+from muster.cluster.up.preview import describe
 from muster.cluster.up.wait import HeadFailed
 from muster.errors import ClusterBusy, ConfigError, Declined, MusterError, StepFailed, UsageError
 from muster.model import Findings, Note
