@@ -15,6 +15,10 @@ from muster.schemas.config import ClusterConfig
 FORMAT = "1"
 PREFIX = "muster-"
 
+MAX_TAGS = 50  # on one resource
+MAX_TAG_KEY_CHARS = 127
+MAX_TAG_VALUE_CHARS = 256
+
 TAG_FORMAT = "muster:format"
 TAG_CREATED = "muster:created"
 TAG_REGION = "muster:region"

@@ -9,9 +9,6 @@ from muster.model import Instance, Login, Role
 from muster.providers.aws import names
 from muster.schemas.config import ClusterConfig
 
-AWS_MAX_TAGS = 50
-AWS_MAX_TAG_VALUE_CHARS = 256
-
 # The SDKs name a session after the time, and EC2 after the instance, so such a name is nobody's.
 _GENERATED_SESSION = re.compile(r"(.*[-_])?[0-9]{10,}|i-[0-9a-f]+")
 _LOGIN = re.compile(r"([\w.@-]+) (ssh|ssm) (team|owner)(?: (\S+ \S+))?")
@@ -37,8 +34,8 @@ def launch_tags(config: ClusterConfig, owner: str, login_key: str, taken: int) -
     """Return as many of the two tags as fit beside `taken` others and the host key's, which is added later."""
     way = f"{config.auth.ssh_user} {config.provider.connect} {'team' if config.provider.team_access else 'owner'}"
     with_key = f"{way} {names.key_blob(login_key)}".strip()
-    tags = {names.TAG_OWNER: owner, names.TAG_LOGIN: with_key if len(with_key) <= AWS_MAX_TAG_VALUE_CHARS else way}
-    return dict([tag for tag in tags.items() if tag[1]][: max(0, AWS_MAX_TAGS - taken - 1)])
+    tags = {names.TAG_OWNER: owner, names.TAG_LOGIN: with_key if len(with_key) <= names.MAX_TAG_VALUE_CHARS else way}
+    return dict([tag for tag in tags.items() if tag[1]][: max(0, names.MAX_TAGS - taken - 1)])
 
 
 def login_of(tags: Mapping[str, str]) -> Login | None:

@@ -13,7 +13,6 @@ from muster.providers.aws.preflight.instance_types import TypeFacts
 from muster.providers.aws.preflight.network import Subnet
 from muster.providers.base import Offering
 
-AWS_MAX_TAGS = 50
 AWS_OWN_USER_DATA = 5120  # the part of it that is set aside for Muster
 
 
@@ -87,7 +86,9 @@ def request_problems(node: NodeTemplate) -> list[Problem]:
         found.append(node.problem("error", "user_data_size", "node_config.UserData", message, fix))
     for specification in node.settings.get("TagSpecifications") or ():
         if len(names.tags_of(specification)) > MAX_USER_TAGS:
-            message = f"EC2 takes {AWS_MAX_TAGS} tags on a resource, and Muster needs {AWS_MAX_TAGS - MAX_USER_TAGS}"
+            message = (
+                f"EC2 takes {names.MAX_TAGS} tags on a resource, and Muster needs {names.MAX_TAGS - MAX_USER_TAGS}"
+            )
             found.append(node.problem("error", "tag_count", "node_config.TagSpecifications", message, "Remove some."))
     if node.node_type.spot_fallback == "on-demand" and _template_is_spot(node):
         message = "a launch cannot undo its template's spot options, so spot_fallback has no effect"

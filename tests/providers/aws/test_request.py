@@ -18,7 +18,7 @@ from muster.providers.aws import names
 from muster.providers.aws.launch import disks, user_data
 from muster.providers.aws.launch.request import build_request
 from muster.providers.aws.model import Image, NodeTemplate
-from muster.providers.aws.preflight.offerings import AWS_MAX_TAGS
+from muster.providers.aws.names import MAX_TAGS
 from tests.needs import require
 from tests.providers.aws.samples import BOOT_PRIVATE, SPOT, UBUNTU, config, launch_details, order
 
@@ -66,7 +66,7 @@ def test_tags_merge_with_the_users_but_identity_wins():
     assert {one["muster:cluster"] for one in found.values()} == {"demo"}
     assert (found["instance"]["Name"], found["instance"]["team"]) == ("mine", "ml")
     assert found["instance"]["muster:boot-key"] == "ssh-ed25519 BOOT"
-    assert len({*found["instance"], names.TAG_HOST_KEY} - {"team", names.TAG_LOGIN}) == AWS_MAX_TAGS - MAX_USER_TAGS
+    assert len({*found["instance"], names.TAG_HOST_KEY} - {"team", names.TAG_LOGIN}) == MAX_TAGS - MAX_USER_TAGS
     assert "secret" not in str(found)
 
 
