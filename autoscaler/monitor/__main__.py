@@ -10,10 +10,10 @@ import threading
 import time
 from pathlib import Path
 
-from muster import serde
 from muster.autoscaler import protocol
 from muster.autoscaler.monitor.calls import ThreadedCalls
 from muster.autoscaler.monitor.event_log import FileEventLog
+from muster.autoscaler.monitor.home_files import HomeFiles
 from muster.autoscaler.monitor.interfaces import MonitorIO
 from muster.autoscaler.monitor.loop import ClockWasSet, Monitor
 from muster.autoscaler.monitor.server import ReportServer
@@ -24,44 +24,15 @@ from muster.autoscaler.monitor.usage_sharing import UsageSharing
 from muster.autoscaler.node_plans import engine_port_of, head_address, report_port_of
 from muster.autoscaler.protocol import Secrets, Spec
 from muster.constants import METRICS_PORT
-from muster.engines import engine_type
+from muster.engines import engine_type, open_engine
 from muster.engines.base import Engine
 from muster.providers import provider_type
 from muster.updater.agent.machine import boot_id
 from muster.updater.paths import MONITOR_DIR
 
 
-class HomeFiles:
-    def __init__(self, home: Path) -> None:
-        self._home = home
-
-    def read(self, path: str) -> bytes | None:
-        with contextlib.suppress(OSError):
-            return (self._home / path).read_bytes()
-        return None
-
-    def write(self, path: str, data: bytes) -> bool:
-        try:
-            serde.write_private(self._home / path, data)
-        except OSError as error:
-            logging.getLogger("muster.monitor").error("Cannot write %s: %s", path, error)
-            return False
-        return True
-
-    def names(self, folder: str) -> list[str]:
-        with contextlib.suppress(OSError):
-            return sorted(name for name in os.listdir(self._home / folder) if name.endswith(".json"))
-        return []
-
-    def remove(self, path: str) -> None:
-        with contextlib.suppress(OSError):
-            (self._home / path).unlink()
-
-
 def _open_engine(spec: Spec, secrets: Secrets) -> Engine:
-    return engine_type(spec.config).open(
-        spec.config, address=f"{head_address(spec)}:{engine_port_of(spec)}", token=secrets.token
-    )
+    return open_engine(spec.config, address=f"{head_address(spec)}:{engine_port_of(spec)}", token=secrets.token)
 
 
 def _fixed_settings(files: HomeFiles, store: StateStore) -> object:
