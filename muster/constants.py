@@ -35,7 +35,7 @@ PROCESS_EXIT_WAIT_S = 1.0  # for a local command that was told to end
 # The node's agent
 
 REPORT_PERIOD_S = 5.0
-# Those that apply inside the agent are in updater/agent/limits.py, since it travels alone.
+# Those that apply inside the agent are in its own modules, since it travels alone.
 
 # Engines
 
@@ -58,7 +58,6 @@ POLL_AFTER_S = 12.0  # a node that sends no report is asked for one
 REJECTED_KEY_RETRY_S = 6.0
 FAILURE_LINES = 20
 SETUP_FAILURES_IN_A_ROW = 3
-FULL_DISK_FRACTION = 0.9
 
 # Commands on the laptop
 

@@ -30,8 +30,9 @@ class Callee(Enum):
 _THREADS = {Callee.CLOUD: 10, Callee.ENGINE: 6, Callee.NODES: 48, Callee.JOBS: 512}
 
 
-def backoff_s(failures: int) -> float:
-    return float(min(LONGEST_BACKOFF_S, 0.5 * 2 ** min(failures, 10)))
+def backoff_s(failures: int, first_s: float = 0.5, longest_s: float = LONGEST_BACKOFF_S) -> float:
+    """Return a pause that doubles with each failure."""
+    return float(min(longest_s, first_s * 2 ** min(failures, 10)))
 
 
 def _ignore(result: object) -> None:

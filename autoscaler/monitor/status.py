@@ -17,12 +17,13 @@ from muster.autoscaler.monitor.state import ClusterState
 from muster.autoscaler.monitor.status_rows import absent_rows, head_row, total_usage, worker_row
 from muster.autoscaler.planner.consolidation import Waste, find_candidates
 from muster.autoscaler.protocol import MonitorStatus
-from muster.constants import FULL_DISK_FRACTION, VERSION
+from muster.constants import VERSION
 from muster.model import Cost, Failure, MonitorHealth, NodeState, NodeStatus, Requested, Status, WaitReason
 from muster.schemas.config import ClusterConfig
 
 LONGEST_PERIOD_S = 5.0
 SAVING_PERIOD_S = 10.0
+FULL_DISK_FRACTION = 0.9
 
 _SERVING = (NodeState.READY, NodeState.IDLE)
 

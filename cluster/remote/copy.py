@@ -13,6 +13,7 @@ from muster.cluster.head import head_files
 from muster.cluster.head.requests import ask_monitor
 from muster.cluster.remote import sent_mounts
 from muster.cluster.remote.everywhere import NodeResult, on_each, running_nodes
+from muster.cluster.results import count
 from muster.errors import MusterError, NotReady, UsageError
 from muster.model import Event, Note, Reporter, Transfer
 from muster.schemas.config import Docker, FileRules
@@ -144,7 +145,7 @@ def _delete_removed(client: ClusterClient, head: NodeConnection) -> dict[str, se
 
 
 def _report_deleted(client: ClusterClient, files: int) -> None:
-    client.report(Note(f"Deleted {files:,} file{'' if files == 1 else 's'}."))
+    client.report(Note(f"Deleted {count(files, 'file')}."))
 
 
 def _upload(

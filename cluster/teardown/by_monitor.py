@@ -12,11 +12,8 @@ from muster.model import Instance
 def ask_monitor_to_end(client: ClusterClient, head: Instance) -> bool:
     """Ask over SSH, and return whether a running monitor was asked. It uses the head's own credentials."""
     try:
-        transport = client.connect(head).transport
-        try:
+        with client.connect(head).transport as transport:
             head_files.write(transport, {END_FILE: b""})
             return head_files.read_progress(transport).live_status is not None
-        finally:
-            transport.close()
     except MusterError:
         return False

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 
+from muster.autoscaler.node_plans import engine_port_of, head_address
 from muster.autoscaler.orders import HEAD_KEY, trusts
 from muster.autoscaler.protocol import Rollout, Secrets
 from muster.cluster import hosts
@@ -151,8 +152,7 @@ def _engine_is_dead(connection: NodeConnection, view: HeadView) -> bool:
     spec, report = view.spec, view.report
     if spec is None or report is None or not report.start_stamp or not engine_type(spec.config).has_scheduler:
         return False
-    port = spec.launch_config.engine_port or engine_type(spec.config).port(spec.config)
-    if Agent(connection.transport).probe(spec.head.private_ip or "", port) == "refused":
+    if Agent(connection.transport).probe(head_address(spec), engine_port_of(spec)) == "refused":
         return True
     monitor_status = view.live_status
     # The port answers, so the engine may only be slow. But a head whose own node has left it will not come back.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 
-from muster.autoscaler.monitor.calls import Callee, RepeatedCall
+from muster.autoscaler.monitor.calls import Callee, RepeatedCall, backoff_s
 from muster.autoscaler.monitor.interfaces import MonitorIO
 from muster.autoscaler.monitor.state import ClusterState
 from muster.constants import JOIN_DEADLINE_S
@@ -37,7 +37,7 @@ class EngineRestartController:
             head.restart_at = None
             return
         if head.restart_at is None:
-            head.restart_at = state.now + min(LONGEST_DELAY_S, FIRST_DELAY_S * 2 ** min(restarts.count, 10))
+            head.restart_at = state.now + backoff_s(restarts.count, FIRST_DELAY_S, LONGEST_DELAY_S)
         if state.now >= head.restart_at and self._call.is_due():
             self._restart(report)
 

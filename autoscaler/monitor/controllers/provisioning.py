@@ -10,6 +10,7 @@ from muster.autoscaler.monitor.scaling import ScalingDecision
 from muster.autoscaler.monitor.state import ClusterState
 from muster.autoscaler.monitor.store import StateStore
 from muster.autoscaler.planner.model import Launch
+from muster.autoscaler.planner.words import plural
 from muster.autoscaler.provisioner import LaunchRequest, Provisioner
 from muster.autoscaler.unavailable import describe
 from muster.constants import JOIN_DEADLINE_S, LISTING_LAG_S
@@ -23,7 +24,7 @@ FIRST_PRICES_WAIT_S = 5.0
 
 
 def _nodes(count: int, node_type: str) -> str:
-    return f"{count} {'node' if count == 1 else 'nodes'} of type {node_type}"
+    return f"{plural(count, 'node')} of type {node_type}"
 
 
 class ProvisioningController:

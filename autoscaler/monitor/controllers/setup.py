@@ -226,7 +226,7 @@ class SetupController:
         def fail(error: MusterError) -> None:
             finish()
             if upkeep:
-                ssh.upkeep_at = state.now + min(LONGEST_UPKEEP_PAUSE_S, RETRY_S * 2 ** min(ssh.upkeep_errors, 10))
+                ssh.upkeep_at = state.now + backoff_s(ssh.upkeep_errors, RETRY_S, LONGEST_UPKEEP_PAUSE_S)
                 ssh.upkeep_errors += 1
             else:
                 self._back_off(worker, error)
