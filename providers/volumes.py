@@ -49,12 +49,6 @@ class Volume:
         return MusterError(f"The volume {self.name} is in use by {holder}.", fix, code="volume_in_use")
 
 
-@dataclass(frozen=True)
-class AttachedVolume:
-    volume: Volume
-    find_device: str  # a shell command that prints the block device's path, once the node has it
-
-
 class VolumeStore(Protocol):
     """The named volumes of one region."""
 
@@ -69,8 +63,11 @@ class VolumeStore(Protocol):
     def create(self, config: ClusterConfig, mount: VolumeMount, head: Instance) -> Volume:
         """Make an empty volume in the head's zone. Repeating the call for one head never makes two."""
 
-    def attach(self, volume: Volume, head: Instance, waiting: Callable[[str], None]) -> AttachedVolume:
-        """Attach a volume to a running head, unless it is attached there. This waits for an old head to release it."""
+    def attach(self, volume: Volume, head: Instance, waiting: Callable[[str], None]) -> str:
+        """Attach a volume to a running head, and return a shell command that prints its device's path there.
+
+        It may be attached there already. If an old head has it, this waits for its release.
+        """
 
     def mark_mounted(self, volume: Volume) -> None:
         """Record that a volume has a file system, so that it is never formatted again."""

@@ -78,8 +78,8 @@ class HeadVolumes:
         found, steps = _by_mount(config, listed), []
         for mount in config.volumes:
             volume = found.get(mount) or store.create(config, mount, head)
-            attached = store.attach(volume, head, lambda what: client.report(Note(f"Waiting for {what}.")))
-            step = mount_step(mount, attached.find_device, may_format=volume.new, in_container=bool(recipe.docker))
+            find_device = store.attach(volume, head, lambda what: client.report(Note(f"Waiting for {what}.")))
+            step = mount_step(mount, find_device, may_format=volume.new, in_container=bool(recipe.docker))
             steps.append(step)
             if volume.new:
                 self._new[step.fingerprint] = volume

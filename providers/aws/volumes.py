@@ -13,7 +13,7 @@ from muster.providers.aws import instances, names
 from muster.providers.aws.api import codes
 from muster.providers.aws.api.client import AwsClient, Json, filters
 from muster.providers.aws.api.retries import attempts
-from muster.providers.volumes import AttachedVolume, Volume
+from muster.providers.volumes import Volume
 from muster.schemas.config import ClusterConfig, VolumeMount
 from muster.serde import fingerprint
 
@@ -56,7 +56,7 @@ class EbsVolumes:
                 break
         raise CloudRefused(f"EC2 could not make the volume {mount.name}.", _FAILED_HINT)
 
-    def attach(self, volume: Volume, head: Instance, waiting: Callable[[str], None]) -> AttachedVolume:
+    def attach(self, volume: Volume, head: Instance, waiting: Callable[[str], None]) -> str:
         row = self._once_free(volume, waiting, unless_on=head.id)
         if not _attachment(row):
             arguments = {"VolumeId": volume.id, "InstanceId": head.id, "Device": self._free_device(head)}
@@ -67,7 +67,7 @@ class EbsVolumes:
             if attachment and attachment["InstanceId"] != head.id:
                 raise to_volume(row, self._holders([row])).in_use_error()
             if attachment.get("State") == "attached":
-                return AttachedVolume(volume, find_device(volume.id, attachment["Device"]))
+                return find_device(volume.id, attachment["Device"])
             row = self._current(volume)
         raise NotReady(f"The volume {volume.name} did not attach to {head.id}.", _KEY_HINT)
 
