@@ -13,7 +13,7 @@ MOST_HEAD_JOBS = 32  # running at once
 
 
 @dataclass
-class Turn:
+class JobSchedule:
     """Every queued job is in exactly one of these."""
 
     starting: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by job: its workers, or none for the head
@@ -21,12 +21,12 @@ class Turn:
     waiting: dict[str, str] = field(default_factory=dict)  # by job: why
 
 
-def take_turn(jobs: Sequence[Job], config: ClusterConfig, free: Mapping[str, Sequence[str]]) -> Turn:
+def schedule_jobs(jobs: Sequence[Job], config: ClusterConfig, free: Mapping[str, Sequence[str]]) -> JobSchedule:
     """Go through the jobs in order. None overtakes an earlier one that waits for the same thing.
 
     `free` has the ids of the workers that could be taken now, by type.
     """
-    turn = Turn()
+    schedule = JobSchedule()
     taken: Counter[str] = Counter()  # by type; the head counts under no name
     for job in jobs:
         taken[job.spec.node_type] += (job.spec.nodes or 1) if job.attempt else 0
@@ -35,18 +35,18 @@ def take_turn(jobs: Sequence[Job], config: ClusterConfig, free: Mapping[str, Seq
     for job in (job for job in jobs if not job.attempt):
         name, count = job.spec.node_type, job.spec.nodes
         if job.spec.after:
-            turn.waiting[job.id] = f"waiting for job {job.spec.after}"
+            schedule.waiting[job.id] = f"waiting for job {job.spec.after}"
         elif why := _over_limit(job, config, taken, first_over):
-            turn.waiting[job.id] = why
+            schedule.waiting[job.id] = why
         else:
             taken[name] += count or 1
             ids = left.get(name, [])
             if len(ids) >= count:
-                turn.starting[job.id], left[name] = tuple(ids[:count]), ids[count:]
+                schedule.starting[job.id], left[name] = tuple(ids[:count]), ids[count:]
             else:
-                turn.short.append(job)
+                schedule.short.append(job)
                 left[name] = []
-    return turn
+    return schedule
 
 
 def _over_limit(job: Job, config: ClusterConfig, taken: Counter[str], first_over: dict[str | None, str]) -> str:

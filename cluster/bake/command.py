@@ -11,7 +11,7 @@ from functools import partial
 
 from muster import constants as limit
 from muster.autoscaler.terminator import TeardownAction, Terminator
-from muster.cluster.bake.images import ImageBuild, choose_jobs
+from muster.cluster.bake.images import ImageBuild, choose_builds
 from muster.cluster.bake.node import BakeNode
 from muster.cluster.client import ClusterClient
 from muster.cluster.results import Change, Confirm, Question, count
@@ -40,17 +40,17 @@ def bake(client: ClusterClient, confirm: Confirm) -> tuple[BakedImage, ...]:
     temporary = client.for_config(builder.temporary_cluster())
     digests = digest_mounts(config, client.store.digests_file)
     preflight = builder.without_head(_preflight(temporary))
-    jobs = choose_jobs(config, build_recipes(config, digests), preflight.by_type)
-    for job in jobs:
-        if job.left_out:
-            client.report(Note(f"For {job.label}, {job.left_out}", warning=True))
-    changes = tuple(change for job in jobs for change in _changes(job, preflight))
-    if not confirm(Question(f"Bake {count(len(jobs), 'image')}?", changes=changes)):
+    builds = choose_builds(config, build_recipes(config, digests), preflight.by_type)
+    for build in builds:
+        if build.left_out:
+            client.report(Note(f"For {build.label}, {build.left_out}", warning=True))
+    changes = tuple(change for build in builds for change in _changes(build, preflight))
+    if not confirm(Question(f"Bake {count(len(builds), 'image')}?", changes=changes)):
         raise Declined
     with temporary.provider.lock(f"`muster bake` on {socket.gethostname()}"):
         run = _BakeRun(client, temporary, builder, digests, _abandoned(temporary))
         try:
-            images = run.bake(preflight, jobs)
+            images = run.bake(preflight, builds)
         finally:
             run.clean_up()
     client.report(Note(_WHAT_STAYS))
@@ -67,11 +67,11 @@ def _preflight(temporary: ClusterClient) -> PreflightResult:
     return preflight
 
 
-def _changes(job: ImageBuild, preflight: PreflightResult) -> list[Change]:
-    offered = preflight.by_type[job.node_type]
+def _changes(build: ImageBuild, preflight: PreflightResult) -> list[Change]:
+    offered = preflight.by_type[build.node_type]
     node = f"a temporary {offered.offerings[0].market} {offered.offerings[0].instance_type} from {offered.image}"
     return [
-        Change("launch", f"{node}, to run {count(job.contents.steps, 'step')} for {job.label}"),
+        Change("launch", f"{node}, to run {count(build.contents.steps, 'step')} for {build.label}"),
         Change("create", f"a private image of it, whose snapshot (up to {offered.disk_gb} GB) bills until removed"),
     ]
 
@@ -103,18 +103,18 @@ class _BakeRun:
         self._record = LaunchRecord(abandoned)
         self._nodes: list[BakeNode] = []
 
-    def bake(self, preflight: PreflightResult, jobs: Sequence[ImageBuild]) -> tuple[BakedImage, ...]:
+    def bake(self, preflight: PreflightResult, builds: Sequence[ImageBuild]) -> tuple[BakedImage, ...]:
         temporary, record = self._temporary, self._record
         Teardown(temporary, lambda instance: TeardownAction.TERMINATE).end(record.before)
         if temporary.login_key_path == temporary.store.login_key_file:
             temporary.store.create_login_key()
         key = temporary.login_key().public
         launcher = Launcher(
-            temporary, record.shield(lambda: temporary.provider.prepare(preflight, key)), record, key, dict
+            temporary, record.call_uninterrupted(lambda: temporary.provider.prepare(preflight, key)), record, key, dict
         )
-        for job in jobs:
+        for build in builds:
             self._nodes.append(
-                BakeNode(temporary, launcher.launch(Role.WORKER, job.node_type, 1)[0], job, self._digests)
+                BakeNode(temporary, launcher.launch(Role.WORKER, build.node_type, 1)[0], build, self._digests)
             )
         work = [in_background(partial(self._bake, node, preflight)) for node in self._nodes]
         shown = None
@@ -140,8 +140,8 @@ class _BakeRun:
 
     def _bake(self, node: BakeNode, preflight: PreflightResult) -> BakedImage:
         node.set_up()
-        image = self._builder.make_image(preflight, node.instance.id, node.job.contents, node.wait_for)
-        self._client.report(Note(f"Baked {image.id} for {node.job.label}."))
+        image = self._builder.make_image(preflight, node.instance.id, node.build.contents, node.wait_for)
+        self._client.report(Note(f"Baked {image.id} for {node.build.label}."))
         with contextlib.suppress(MusterError):  # `clean_up` asks again
             Terminator(self._temporary.provider).send(TeardownAction.TERMINATE, [node.instance.id])
         node.row = dataclasses.replace(node.row, reason=f"baked {image.id}")

@@ -38,7 +38,7 @@ class ImageBuild:
         return " and ".join(key or "the head" for key in self.contents.by_type)
 
 
-def choose_jobs(
+def choose_builds(
     config: ClusterConfig, recipes: Mapping[str, Recipe], by_type: Mapping[str, NodeTypeOfferings]
 ) -> list[ImageBuild]:
     """Choose the images: always one for the head, for the monitor's sake, and for workers with a step to bake."""
@@ -47,7 +47,7 @@ def choose_jobs(
     for key, (steps, _) in cuts.items():
         chain = (step.fingerprint for step in _own(steps))
         alike.setdefault((by_type[key].image, by_type[key].image_fit, *chain), []).append(key)
-    jobs = []
+    builds = []
     for keys in alike.values():
         # An image cannot be launched on a smaller disk than it was made from.
         key = min(keys, key=lambda key: (by_type[key].disk_gb, by_type[key].offerings[0].market is Market.SPOT))
@@ -59,10 +59,10 @@ def choose_jobs(
                 tuple(keys), steps[-1].fingerprint, tuple(step.fingerprint for step in own), counted
             )
             left_out = next(filter(None, (cuts[one][1] for one in keys)), "")
-            jobs.append(
+            builds.append(
                 ImageBuild(key or config.head_type, dataclasses.replace(recipes[key], steps=steps), contents, left_out)
             )
-    return jobs
+    return builds
 
 
 def _absent_paths(config: ClusterConfig, key: str) -> list[str]:

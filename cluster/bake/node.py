@@ -32,41 +32,43 @@ _RENEWALS_PER_LEASE = 5
 class BakeNode:
     """One temporary node. It ends itself at a deadline, which is put off for as long as this process lives."""
 
-    def __init__(self, temporary: ClusterClient, instance: Instance, job: ImageBuild, digests: MountDigests) -> None:
+    def __init__(self, temporary: ClusterClient, instance: Instance, build: ImageBuild, digests: MountDigests) -> None:
         self.instance = instance
-        self.job = job
+        self.build = build
         self.row = node_status(instance, NodeState.BOOTING, since=time.time())
         self._temporary = temporary
         self._digests = digests
-        self._link = HeadConnection(temporary, instance, None, Deadline(None), "the temporary node")
+        self._connection = HeadConnection(temporary, instance, None, Deadline(None), "the temporary node")
         self._recipe = Recipe()
         self._renewed_at = 0.0  # by the node's clock
 
     def set_up(self) -> None:
-        self._link.wait_for_ssh(provider_type(self._temporary.config).boot_deadline_s(self.instance.instance_type))
-        report = self._renew(self._link.call(lambda transport: Agent(transport).install()))
-        monitor = self._beside(_install_monitor if self.job.for_head else lambda transport: None)
-        report = self._follow(report, self._beside(self._push), "copying files")
-        self._recipe = self.job.recipe
+        self._connection.wait_for_ssh(
+            provider_type(self._temporary.config).boot_deadline_s(self.instance.instance_type)
+        )
+        report = self._renew(self._connection.call(lambda transport: Agent(transport).install()))
+        monitor = self._in_background(_install_monitor if self.build.for_head else lambda transport: None)
+        report = self._follow(report, self._in_background(self._push), "copying files")
+        self._recipe = self.build.recipe
         report = self._follow(self._renew(report), monitor, "installing the monitor")
         self._show("removing keys and mounted files")
         self._renew(report)
         in_container = self._recipe.docker is not None
         mounted = [host_path(path, in_container=in_container) for path in self._digests.files]
-        self._link.call(lambda transport: Agent(transport).scrub_for_image(mounted))
+        self._connection.call(lambda transport: Agent(transport).scrub_for_image(mounted))
         self.close()
 
     def wait_for(self, what: str) -> None:
         self._show(f"waiting for {what}")
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
-    def _beside(self, work: Callable[[Transport], None]) -> Future[None]:
-        return in_background(lambda: self._link.call(work))
+    def _in_background(self, work: Callable[[Transport], None]) -> Future[None]:
+        return in_background(lambda: self._connection.call(work))
 
     def _push(self, transport: Transport) -> None:
-        in_container = self.job.recipe.docker is not None
+        in_container = self.build.recipe.docker is not None
         push_mounts(transport, self._temporary.config.files, in_container=in_container, report=self._temporary.report)
 
     def _follow(self, report: NodeReport, background: Future[None], doing: str) -> NodeReport:
@@ -89,7 +91,7 @@ class BakeNode:
                 report = self._renew(report)
             else:
                 time.sleep(limit.PROGRESS_POLL_S)
-                report = self._link.call(lambda transport: Agent(transport).report())
+                report = self._connection.call(lambda transport: Agent(transport).report())
 
     def _renew(self, latest: NodeReport) -> NodeReport:
         self._renewed_at = latest.time
@@ -97,11 +99,11 @@ class BakeNode:
         plan = NodePlan(
             "bake", self.instance.id, self._recipe, user_env=self._temporary.config.env, safeguards=safeguards
         )
-        return self._link.call(lambda transport: Agent(transport).submit(plan))
+        return self._connection.call(lambda transport: Agent(transport).submit(plan))
 
     def _show(self, reason: str) -> None:
         if reason != self.row.reason:
-            self.row = node_status(self._link.instance, NodeState.SETTING_UP, reason, since=time.time())
+            self.row = node_status(self._connection.instance, NodeState.SETTING_UP, reason, since=time.time())
 
 
 def _install_monitor(transport: Transport) -> None:

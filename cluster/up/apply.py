@@ -57,7 +57,7 @@ class UpRun:
 
     def apply(self) -> UpResult:
         client, actions = self._client, self._actions
-        launch_config = self.record.shield(self._prepare)
+        launch_config = self.record.call_uninterrupted(self._prepare)
         began = time.monotonic()
         head = self._start_machines(launch_config)
         self._end_phase("checks" if actions.head_runs else "launch")

@@ -37,7 +37,7 @@ class LaunchRecord:
     touched: bool = False
     owns_head: bool = False  # then all that the head's monitor starts is this call's doing too
 
-    def shield(self, work: Callable[[], T]) -> T:
+    def call_uninterrupted(self, work: Callable[[], T]) -> T:
         """Make a call that Ctrl-C cannot cut short, only the wait for it, so that its result is never lost."""
 
         def noting_doubt() -> T:
@@ -139,7 +139,7 @@ class Launcher:
         deadline, failures = time.monotonic() + LAUNCH_REPLAY_DEADLINE_S, 0
         while True:
             try:
-                return self._record.shield(call)
+                return self._record.call_uninterrupted(call)
             except CloudUnavailable as error:
                 if time.monotonic() > deadline:
                     raise

@@ -94,14 +94,14 @@ def inspect(client: ClusterClient) -> ClusterFacts:
     preflight = replace(preflight, problems=locate(client.file, preflight.problems))
     pricing = in_background(lambda: client.provider.prices(preflight.by_type))
     connection, view, engine_dead = outcome(head_inspection)
-    secrets = (view and view.secrets) or credible(client.store.known_secrets(), instances)
+    secrets = (view and view.secrets) or unless_stale(client.store.known_secrets(), instances)
     values = read_secret_values(config.secrets)
     return ClusterFacts(
         config, instances, preflight, digests, recipes, pricing, connection, view, engine_dead, secrets, values
     )
 
 
-def credible(kept: Secrets | None, instances: Sequence[Instance]) -> Secrets | None:
+def unless_stale(kept: Secrets | None, instances: Sequence[Instance]) -> Secrets | None:
     """Return this machine's secrets, unless no worker trusts them: they are then from an earlier cluster."""
     workers = [instance for instance in instances if instance.role is Role.WORKER]
     if kept and workers and pick_head(instances) and not any(trusts(w, kept.head_key_public) for w in workers):

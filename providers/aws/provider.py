@@ -42,9 +42,9 @@ class AwsProvider:
 
     @functools.cached_property
     def access(self) -> LoginAccess:
-        from muster.providers.aws.access.node_access import AwsNodeAccess
+        from muster.providers.aws.access.login_access import AwsLoginAccess
 
-        return AwsNodeAccess(self._aws, self._config)
+        return AwsLoginAccess(self._aws, self._config)
 
     def list_instances(self) -> list[Instance]:
         return self._instances.members()

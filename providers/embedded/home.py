@@ -35,7 +35,7 @@ class HomeSettings:
     token_auth: bool
 
 
-def furnish(node: HomeSettings) -> None:
+def create(node: HomeSettings) -> None:
     node.home.mkdir(parents=True, mode=0o700)
     node.temp.mkdir(mode=0o700)
     tools = node.home / ".embedded"

@@ -168,7 +168,7 @@ class EmbeddedProvider:
                     engine_port=known.ports[0],
                     token_auth=self._config.token_auth,
                 )
-                home.furnish(settings)
+                home.create(settings)
         except OSError as error:
             for node in nodes:
                 home.remove(self._home(node.instance.id))

@@ -8,7 +8,7 @@ import pytest
 from muster.autoscaler.terminator import TeardownAction
 from muster.cluster import temporary
 from muster.cluster.results import UpOptions, agree
-from muster.cluster.up.preflight import credible
+from muster.cluster.up.preflight import unless_stale
 from muster.errors import ConnectFailure, MusterError, Unreachable
 from muster.model import InstanceState
 from tests.cluster.scene import HEAD_KEY, config, node
@@ -17,7 +17,7 @@ from tests.cluster.scene import HEAD_KEY, config, node
 def test_secrets_from_an_earlier_cluster_are_not_used_to_judge_stopped_workers():
     stopped = [node("head", InstanceState.STOPPED), node("a", InstanceState.STOPPED)]
     own, earlier = SimpleNamespace(head_key_public=HEAD_KEY), SimpleNamespace(head_key_public="ssh-ed25519 OLD")
-    assert (credible(own, stopped), credible(earlier, stopped)) == (own, None)
+    assert (unless_stale(own, stopped), unless_stale(earlier, stopped)) == (own, None)
 
 
 @pytest.mark.parametrize(

@@ -107,9 +107,9 @@ class TerminationController:
                 state.remove_worker(instance_id, stopped)
             for instance_id, error in result.refused.items():
                 self.stuck[instance_id] = f"{error.message} {error.hint}".strip()
-                self._complain(error)
+                self._record_refusal(error)
 
-        call.start(lambda: self.terminator.send(action, ids), answered, self._complain)
+        call.start(lambda: self.terminator.send(action, ids), answered, self._record_refusal)
 
     def _has_left(self, worker: Worker) -> bool:
         """Tell an existing host to leave, once. One that cannot be reached leaves by itself, as an orphan."""
@@ -136,9 +136,9 @@ class TerminationController:
         if not self._head_call.is_due(HEAD_RETRY_S):
             return
         if state.now - self._closing_at > CLOSING_PATIENCE_S and provider_type(state.spec.config).powers_off:
-            self._head_call.start(self._io.nodes.power_off_head, failed=self._complain)
+            self._head_call.start(self._io.nodes.power_off_head, failed=self._record_refusal)
         elif self._emptied_at is not None and (state.cloud.listed_at or 0.0) > self._emptied_at:
-            self._head_call.start(self._end_head, failed=self._complain)
+            self._head_call.start(self._end_head, failed=self._record_refusal)
 
     def _end_head(self) -> None:
         spec = self._state.spec
@@ -149,7 +149,7 @@ class TerminationController:
         if result.refused:
             raise result.refused[spec.head.id]
 
-    def _complain(self, error: MusterError) -> None:
+    def _record_refusal(self, error: MusterError) -> None:
         """Record a refusal, unless it is among the recent failures already."""
         state, message = self._state, f"could not end a node: {error.message}"
         if not isinstance(error, CloudUnavailable) and all(f.message != message for f in state.checkpoint.failures):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from muster.autoscaler.jobs.checks import check_job, fit_to_cluster
 from muster.autoscaler.jobs.demand import JobDemand, why_short
 from muster.autoscaler.jobs.model import Attempt, Job, Rank, StopCause
-from muster.autoscaler.jobs.ordering import Turn, take_turn
+from muster.autoscaler.jobs.ordering import JobSchedule, schedule_jobs
 from muster.autoscaler.jobs.outcomes import Outcome, has_succeeded, judge
 from muster.autoscaler.jobs.store import JobStore
 from muster.autoscaler.monitor.controllers.jobs.clearing import ClearingController
@@ -169,17 +169,17 @@ class JobsController:
         state, report = self._state, self._state.head.report
         queued = {job.id: job for job in self._queue.jobs if not job.attempt}
         if not (queued and report and report.start_stamp and report.progress is not Progress.RUNNING):
-            turn = Turn(waiting=dict.fromkeys(queued, "waiting for the head to be ready"))
+            schedule = JobSchedule(waiting=dict.fromkeys(queued, "waiting for the head to be ready"))
         else:
-            turn = take_turn(self._queue.jobs, state.spec.config, self._reservations.free_workers())
-        for job_id, why in turn.waiting.items():
+            schedule = schedule_jobs(self._queue.jobs, state.spec.config, self._reservations.free_workers())
+        for job_id, why in schedule.waiting.items():
             queued[job_id].reason = why
-        for job_id, workers in turn.starting.items():
+        for job_id, workers in schedule.starting.items():
             self._start(queued[job_id], workers)
-        self._short, state.jobs.demand = turn.short, JobDemand()
-        if turn.short and state.engine.snapshot:
-            taken = self._reservations.taken_workers().union(*turn.starting.values())
-            wanted = tuple((job.id, job.spec.node_type, job.spec.nodes) for job in turn.short)
+        self._short, state.jobs.demand = schedule.short, JobDemand()
+        if schedule.short and state.engine.snapshot:
+            taken = self._reservations.taken_workers().union(*schedule.starting.values())
+            wanted = tuple((job.id, job.spec.node_type, job.spec.nodes) for job in schedule.short)
             state.jobs.demand = JobDemand(wanted, frozenset(taken))
 
     def _start(self, job: Job, worker_ids: Sequence[str]) -> None:

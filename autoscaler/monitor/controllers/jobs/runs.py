@@ -23,7 +23,7 @@ LEAST_GATHER_S = 0.5
 
 
 @dataclass
-class _Contact:
+class _RunCalls:
     """The calls about one run."""
 
     run: Run
@@ -40,7 +40,7 @@ class RunController:
         self._state = state
         self._io = io
         self._store = store
-        self._contacts: dict[tuple[str, int], _Contact] = {}  # by token and rank
+        self._contacts: dict[tuple[str, int], _RunCalls] = {}  # by token and rank
 
     def reconcile(self, jobs: Sequence[Job]) -> None:
         live = set()
@@ -48,7 +48,7 @@ class RunController:
             for number, rank in enumerate(job.attempt.ranks if job.attempt else ()):
                 if job.attempt and not rank.end:
                     live.add((job.attempt.token, number))
-                    self._tend(job, job.attempt, number, rank)
+                    self._reconcile_rank(job, job.attempt, number, rank)
         self._contacts = {key: contact for key, contact in self._contacts.items() if key in live}
 
     def trouble(self, attempt: Attempt) -> str:
@@ -58,7 +58,7 @@ class RunController:
                 return f"trying again on {rank.node_id}: {contact.error}"
         return ""
 
-    def _tend(self, job: Job, attempt: Attempt, number: int, rank: Rank) -> None:
+    def _reconcile_rank(self, job: Job, attempt: Attempt, number: int, rank: Rank) -> None:
         state = self._state
         worker = state.workers.get(rank.node_id)
         if job.spec.nodes and worker is None:
@@ -70,7 +70,7 @@ class RunController:
         if (attempt.token, number) not in self._contacts:
             calls = (RepeatedCall(self._io.calls, self._io.clock, callee) for callee in (Callee.JOBS, Callee.NODES))
             run = self._run(job, attempt, number, node)
-            self._contacts[attempt.token, number] = _Contact(run, next(calls), next(calls), state.now)
+            self._contacts[attempt.token, number] = _RunCalls(run, next(calls), next(calls), state.now)
         contact = self._contacts[attempt.token, number]
         report = worker.seen.report if worker and worker.silent_s(state.now) < SILENT_S else None
         if report and report.jobs:  # it may still run there, so it must not be started again elsewhere
@@ -80,7 +80,7 @@ class RunController:
         else:
             self._call(contact, node, rank, stop=attempt.stop is not None)
 
-    def _call(self, contact: _Contact, node: Instance, rank: Rank, *, stop: bool) -> None:
+    def _call(self, contact: _RunCalls, node: Instance, rank: Rank, *, stop: bool) -> None:
         """Start the next call. A restarted monitor starts each run again, which a node that knows it ignores."""
         state, spec, access, run = self._state, self._state.spec, self._io.jobs, contact.run
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from muster.cluster.bake.images import choose_jobs
+from muster.cluster.bake.images import choose_builds
 from muster.cluster.up.preflight import build_recipes
 from muster.model import Market
 from muster.providers.aws import names
@@ -26,7 +26,7 @@ def jobs(text, **worker):
     cluster = config(typed() + NO_DEFAULTS + text)
     plain = {"image": "ami-1", "disk_gb": 50}
     by_type = {"": NodeTypeOfferings(OFFERINGS, {}, **plain), "w": NodeTypeOfferings(OFFERINGS, {}, **plain | worker)}
-    chosen = choose_jobs(cluster, build_recipes(cluster, MountDigests({}, (), {}, "")), by_type)
+    chosen = choose_builds(cluster, build_recipes(cluster, MountDigests({}, (), {}, "")), by_type)
     return [(job.label, job.node_type, job.contents.steps) for job in chosen]
 
 

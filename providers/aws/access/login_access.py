@@ -1,4 +1,4 @@
-"""The NodeAccess of EC2."""
+"""The LoginAccess of EC2."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from muster.schemas.config import ClusterConfig
 from muster.tunnel import Tunnel
 
 
-class AwsNodeAccess:
+class AwsLoginAccess:
     def __init__(self, aws: AwsClient, config: ClusterConfig) -> None:
         self._aws = aws
         self._sessions = SessionManager(aws, config.provider.aws_credentials)
