@@ -6,13 +6,13 @@ the same id before it deletes the request, so a request that is sent twice takes
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from muster.autoscaler.jobs.checks import unknown_type
 from muster.autoscaler.jobs.model import JobSpec
 from muster.autoscaler.protocol import FORMAT_VERSION
 from muster.errors import UsageError
@@ -68,9 +68,7 @@ def merge_held(config: ClusterConfig, held: Mapping[str, int], wanted: Mapping[s
     raise_it = "Raise it in the file, and run `muster up`."
     for name, count in wanted.items():
         if name not in types:
-            close = difflib.get_close_matches(name, types, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Its worker types: {', '.join(types) or 'none'}."
-            raise UsageError(f"The running cluster has no worker type {name}.", hint)
+            raise unknown_type(name, config)
         if not 0 <= count <= types[name].max_workers:
             raise UsageError(f"{name}={count} is outside that type's max_workers, {types[name].max_workers}.", raise_it)
     merged = {name: count for name, count in {**held, **wanted}.items() if count and name in types}

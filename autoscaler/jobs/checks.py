@@ -47,7 +47,8 @@ def fit_to_cluster(spec: JobSpec, config: ClusterConfig) -> JobSpec:
     types = {each.name: each for each in config.worker_types}
     name, nodes = spec.node_type or _only_type(config), spec.nodes or 1
     if name not in types:
-        raise _unknown_type(name, config)
+        on_head = "That is the head's type. Leave out --type and --nodes to run on the head."
+        raise unknown_type(name, config, on_head if name == config.head_type else "")
     if nodes > types[name].max_workers:
         raise UsageError(f"The job needs {nodes} of {name}, whose max_workers is {types[name].max_workers}.", _RAISE_IT)
     others = sum(each.min_workers for each in config.worker_types if each.name != name)
@@ -77,12 +78,9 @@ def _only_type(config: ClusterConfig) -> str:
     return names[0]
 
 
-def _unknown_type(name: str, config: ClusterConfig) -> UsageError:
+def unknown_type(name: str, config: ClusterConfig, hint: str = "") -> UsageError:
+    """Return the error for a name that is no worker type. Without a `hint`, it suggests one that is."""
     names = [each.name for each in config.worker_types]
-    if name == config.head_type:
-        hint = "That is the head's type. Leave out --type and --nodes to run on the head."
-    elif close := difflib.get_close_matches(name, names, n=1):
-        hint = f"Did you mean {close[0]}?"
-    else:
-        hint = f"Its worker types: {', '.join(names) or 'none'}."
-    return UsageError(f"The running cluster has no worker type {name}.", hint)
+    close = difflib.get_close_matches(name, names, n=1)
+    guess = f"Did you mean {close[0]}?" if close else f"Its worker types: {', '.join(names) or 'none'}."
+    return UsageError(f"The running cluster has no worker type {name}.", hint or guess)
