@@ -32,7 +32,7 @@ def launch_hash(config: ClusterConfig, node_type: NodeType, role: Role, head_key
 
 
 def _machine_part(config: ClusterConfig, node_type: NodeType, role: Role) -> str:
-    """A worker gets a role for its buckets only at launch, so one from before the first bucket cannot copy it."""
+    """Return the digest of the machine. A worker gets a role for its buckets only at launch, so those count too."""
     reads_buckets = role is Role.WORKER and config.files.buckets and "IamInstanceProfile" not in node_type.node_config
     return fingerprint(machine_hash(node_type), "buckets") if reads_buckets else machine_hash(node_type)
 

@@ -66,7 +66,7 @@ def collect_garbage(
     confirm: Confirm = agree,
     report: Reporter = ignore,
 ) -> Collected:
-    """Shows what belongs to no cluster through `confirm`, then removes it. `images` includes baked images."""
+    """Show what belongs to no cluster through `confirm`, then remove it. `images` includes baked images."""
     inventory = open_inventory(region)
     items = inventory.garbage(time.time(), images)
     found = tuple(f"{item}, of {item.cluster}" for item in items)

@@ -120,7 +120,7 @@ def _arguments(client: ClusterClient) -> str:
 
 
 def _fetch_all(client: ClusterClient, results: Sequence[tuple[str, str]]) -> MusterError | None:
-    """One that fails does not keep the others from being fetched."""
+    """Fetch every result, whether or not one fails, and return the first failure."""
     lost = None
     for remote, local in results:
         try:
@@ -133,7 +133,7 @@ def _fetch_all(client: ClusterClient, results: Sequence[tuple[str, str]]) -> Mus
 
 
 def _keep_head(instance: Instance) -> TeardownAction:
-    """A spot head cannot be stopped, so it runs on until max_hours."""
+    """End the workers and stop the head. A spot head cannot be stopped, so it runs on until max_hours."""
     if instance.role is Role.WORKER:
         return TeardownAction.TERMINATE
     return TeardownAction.KEEP if instance.market is Market.SPOT else TeardownAction.STOP

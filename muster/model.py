@@ -359,4 +359,4 @@ Reporter = Callable[[Event], None]  # may be called from any thread
 
 
 def ignore(event: Event) -> None:
-    """The reporter for callers that want no progress."""
+    """Drop an event. This is the reporter for callers that want no progress."""

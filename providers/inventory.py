@@ -33,7 +33,7 @@ class ClusterResource:
         return f"{self.kind} {self.name or self.id}" + (f" ({self.size_gb} GB)" if self.size_gb else "")
 
     def is_collectable(self, now: float) -> bool:
-        """Whether `gc` may remove it once it is unused. A launch may be about to use one that is new."""
+        """Say whether `gc` may remove it once it is unused. A launch may be about to use one that is new."""
         return not self.keep and now - self.created_at >= GARBAGE_MIN_AGE_S
 
 

@@ -39,7 +39,7 @@ def local_path(written: str) -> str:
 
 
 def names_container(document: Document) -> bool:
-    """Whether the top-level `docker` names an image or a container."""
+    """Say whether the top-level `docker` names an image or a container."""
     return any(key.endswith("image") or key == "container_name" for key in document.get("docker", ()))
 
 

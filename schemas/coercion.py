@@ -106,7 +106,7 @@ class Coercer:
 
 
 def is_unknown_key(key: str, schema: Schema) -> bool:
-    """Whether the schema lists a mapping's keys, and says nothing of this one."""
+    """Say whether the schema lists a mapping's keys, and says nothing of this one."""
     return "properties" in schema and key not in schema["properties"] and not schema.get("additionalProperties")
 
 

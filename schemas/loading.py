@@ -172,7 +172,7 @@ def _without_secrets(document: Document) -> Document:
 
 
 def _hides_a_name(problems: ProblemList) -> bool:
-    """Whether the file has a `cluster_name` that is broken, misplaced or misspelled."""
+    """Say whether the file has a `cluster_name` that is broken, misplaced or misspelled."""
     if problems.failed("cluster_name") or any(path[-1] == "cluster_name" for path in problems.positions):
         return True
     known = keys_of(file_schema())

@@ -67,7 +67,7 @@ class ProblemList:
         self.warn(path, "no_effect", f"`{path[-1]}` has no effect: {reason}", fix)
 
     def failed(self, *path: str | int) -> bool:
-        """Whether this value, or one that holds it, has an error. Checks that need it would only add noise."""
+        """Say whether this value, or one that holds it, has an error. Checks that need it would only add noise."""
         return any(path[:length] in self._failed for length in range(1, len(path) + 1))
 
     def is_from_flag(self, key: str) -> bool:
@@ -127,7 +127,7 @@ class ProblemList:
 
 
 def may_hold_secret(path: KeyPath) -> bool:
-    """Whether a value must not be shown. `secrets` takes only names, but people write values there too."""
+    """Say whether a value must not be shown. `secrets` takes only names, but people write values there too."""
     return "aws_credentials" in path or path[:1] == ("secrets",)
 
 

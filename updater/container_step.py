@@ -72,7 +72,7 @@ home=$($engine run --rm "${options[@]}" --entrypoint printenv "$image" HOME 2>/d
 
 
 def container_shape(docker: Docker, mounts: Sequence[str]) -> str:
-    """Differs when only a new container can match the file."""
+    """Return a value that differs when only a new container can match the file."""
     detection = (docker.disable_automatic_runtime_detection, docker.disable_shm_size_detection)
     return fingerprint(docker.container_name, docker.image, docker.run_options, docker.use_podman, detection, mounts)
 
@@ -119,7 +119,7 @@ def _mounts(targets: Sequence[str]) -> str:
 
 
 def _ownership(targets: Sequence[str]) -> str:
-    """The engine makes the folders above a mount as root, and the user could not write beside it."""
+    """Give the user the folders above each mount, which the container engine makes as root."""
     paths = [relative.split("/") for target in targets if (relative := _under_home(target))]
     folders = sorted({"/".join(parts[:end]) for parts in paths for end in range(1, len(parts))})
     if not folders:

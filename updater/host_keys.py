@@ -77,7 +77,7 @@ done
 
 
 def swap_host_key(transport: Transport, record: Callable[[str, bool], None], *, key_file: str = _KEY_FILE) -> str:
-    """Returns the node's final key. After any interruption, run it again.
+    """Have a node make its own host key, and return that. After any interruption, run it again.
 
     `record(key, True)` must store the key beside the boot key, and `record(key, False)` in its place.
     """
@@ -99,7 +99,7 @@ def swap_host_key(transport: Transport, record: Callable[[str, bool], None], *, 
 
 
 def _as_root(transport: Transport, script: str, key_file: str) -> str | None:
-    """The script's output, or None if the user cannot be root."""
+    """Run a script as root, and return its output, or None if the user cannot be root."""
     command = (
         f'if [ "$(id -u)" = 0 ]; then as=; elif sudo -n true 2>/dev/null; then as="sudo -n"; else exit {_NO_ROOT}; fi; '
         f"$as sh -c {shlex.quote(_PREAMBLE + script)} sh {shlex.quote(key_file)}"

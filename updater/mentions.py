@@ -29,7 +29,7 @@ class MountIndex:
             self._by_name[path.rpartition("/")[2]].append(path)
 
     def named_by(self, command: str) -> dict[str, str]:
-        """The digest of each file that the command names, itself or through a folder."""
+        """Return the digest of each file that the command names, itself or through a folder."""
         return {path: self._digests[path] for word in _words(command) for path in self._meant_by(word)}
 
     def _meant_by(self, word: str) -> list[str]:
@@ -66,18 +66,18 @@ class MountIndex:
         return self._paths[first:end]
 
     def _canonical(self, path: str) -> str:
-        """Commands begin in the home folder, and so do relative mount targets."""
+        """Return one spelling of a path. Commands begin in the home folder, and so do relative mount targets."""
         path = self._home.sub("~", re.sub("^/+", "/", _HOME_VARIABLE.sub("~", path)))
         return posixpath.normpath(path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}")
 
 
 def _words(command: str) -> set[str]:
-    """Whatever could be a path, with any variable standing for anything."""
+    """Return whatever could be a path, with any variable standing for anything."""
     return {word for word in _readings(_VARIABLE.sub("*", _HOME_VARIABLE.sub("~", command))) if word.strip()}
 
 
 def _readings(text: str) -> Iterator[str]:
-    """As the shell reads it, which keeps names with spaces whole; then inside quotes, which may hold a command."""
+    """Yield the words as the shell reads them, then those inside quotes, which may hold a command."""
     for word in _SHELL_WORD.findall(text):
         plain = _QUOTED.sub(lambda match: "".join(filter(None, match.groups())), word)
         yield plain

@@ -15,7 +15,7 @@ IN_LABEL = "copy cluster_synced_files into the container"
 
 
 def unmounted(synced: Sequence[str], mounts: Sequence[str]) -> list[str]:
-    """What lies in a mount is on the host already."""
+    """Return the paths outside every mount. What lies in one is on the host already."""
     return [path for path in synced if not any(_is_within(path, mount) for mount in mounts)]
 
 
@@ -41,7 +41,7 @@ def copy_in(docker: Docker, paths: Sequence[str], mounts: Sequence[str]) -> str:
 
 
 def _script(docker: Docker, lines: Sequence[str]) -> str:
-    """Its first word is what sends it to the host."""
+    """Join the lines into a script. Its first word is what sends it to the host."""
     check = f"{docker.program} container inspect {quote(docker.container_name)} >/dev/null || exit"
     return "\n".join([check, "set -e -o pipefail", *lines])
 
@@ -51,7 +51,7 @@ def _exec(docker: Docker, base: str) -> str:
 
 
 def _split(path: str) -> tuple[str, str]:
-    """The home folder or the root, and the rest."""
+    """Split a path into the home folder or the root, and the rest."""
     return "/" if path.startswith("/") else "~", posixpath.normpath("./" + re.sub(r"^~(/|$)", "", path))
 
 

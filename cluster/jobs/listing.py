@@ -1,4 +1,4 @@
-"""`job ls`."""
+"""`job ls`: reads the head's queue, and the records of finished jobs."""
 
 from __future__ import annotations
 

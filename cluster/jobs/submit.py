@@ -1,4 +1,4 @@
-"""`job submit`."""
+"""`job submit`: checks a job, sends its workdir, and asks the monitor to queue it."""
 
 from __future__ import annotations
 

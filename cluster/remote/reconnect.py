@@ -14,7 +14,7 @@ RECONNECT_PAUSE_S = 2.0
 
 
 def with_head(client: ClusterClient, work: Callable[[NodeConnection], None]) -> None:
-    """Runs `work` again on a new connection each time that it loses one. The first must succeed at once."""
+    """Run `work` again on a new connection each time that it loses one. The first must succeed at once."""
     connection = client.connect_head()
     while True:
         try:

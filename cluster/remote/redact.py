@@ -26,7 +26,7 @@ _NAMED = (
 
 
 def redact(content: bytes, known: Iterable[str]) -> bytes:
-    """Removes the known secrets, and whatever is shaped or named like one."""
+    """Remove the known secrets, and whatever is shaped or named like one."""
     content = _PRIVATE_KEY.sub(MARK, content)
     for piece in sorted({piece for secret in known for piece in _pieces(secret)}, key=len, reverse=True):
         content = content.replace(piece.encode(errors="surrogateescape"), MARK)
@@ -43,7 +43,7 @@ def _pieces(secret: str) -> list[str]:
 
 
 def _hide_value(match: re.Match[bytes]) -> bytes:
-    """The quotes stay, so that JSON is still JSON."""
+    """Replace a match's value and keep its quotes, so that JSON is still JSON."""
     value = match[0][len(match[1]) :]
     quote = next((mark for mark in (b'\\"', b'"', b"'") if value.startswith(mark)), b"")
     return match[1] + quote + MARK + quote

@@ -1,4 +1,4 @@
-"""`plan` and `up`."""
+"""`plan` and `up`: inspect the cluster, describe the changes, and apply them under its lock."""
 
 from __future__ import annotations
 

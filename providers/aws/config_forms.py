@@ -69,7 +69,7 @@ def normalize_node_config(node_type: Document, path: KeyPath, problems: ProblemL
 
 
 def _move_into_interfaces(config: Document, path: KeyPath, problems: ProblemList) -> None:
-    """EC2 refuses a subnet or a group beside interfaces."""
+    """Move the subnet and the groups into the interfaces, since EC2 refuses them beside interfaces."""
     for outer, inner in (("SubnetIds", "SubnetId"), ("SecurityGroupIds", "Groups")):
         if not (values := config.pop(outer, None)):
             continue

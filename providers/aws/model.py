@@ -143,7 +143,7 @@ def profile_name(reference: Mapping[str, str]) -> str:
 
 
 def uses_administrators_roles(config: ClusterConfig) -> bool:
-    """Whether the head names the instance profile that `iam-policy --head` describes. Muster then writes no IAM."""
+    """Say whether the head names the instance profile that `iam-policy --head` describes. Muster then writes no IAM."""
     named = profile_name(config.node_types[config.head_type].node_config.get("IamInstanceProfile") or {})
     return named == names.role_name(config.name, config.provider.region, Role.HEAD)
 
@@ -162,7 +162,7 @@ def workers_need_role(config: ClusterConfig) -> bool:
 
 
 def needs_role_at_boot(config: ClusterConfig, head: LaunchSpec) -> bool:
-    """Whether anything but the monitor may use the head's role. Only the monitor waits for one that comes later."""
+    """Say whether anything but the monitor may use the head's role. Only the monitor waits for one that comes later."""
     user_data = head.template_has_user_data or config.node_types[config.head_type].node_config.get("UserData")
     return bool(user_data or config.provider.head_policies or config.files.buckets or uses_session_manager(config))
 

@@ -66,7 +66,7 @@ def reaper_command(python: str, folder: Path = _HERE) -> list[str]:
 
 
 def enclosing_root(cluster: str, state_dir: Path) -> Path | None:
-    """The registry's folder, if the caller runs on one of this cluster's nodes, as the monitor does."""
+    """Return the registry's folder, if the caller runs on one of this cluster's nodes, as the monitor does."""
     for home in (*state_dir.absolute().parents, Path.home()):
         try:
             settings = json.loads((home / SETTINGS_FILE).read_bytes())

@@ -57,7 +57,7 @@ def is_free(port: int) -> bool:
 
 
 def free_ports() -> Iterator[int]:
-    """In random order, so that clusters prepared at the same moment do not choose alike."""
+    """Yield free ports in random order, so that clusters prepared at the same moment do not choose alike."""
     yield from filter(is_free, random.SystemRandom().sample(EMBEDDED_PORTS, len(EMBEDDED_PORTS)))
     raise CloudRefused(f"No port from {EMBEDDED_PORTS.start} to {EMBEDDED_PORTS[-1]} is free on {LOOPBACK}.")
 

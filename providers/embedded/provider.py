@@ -136,7 +136,7 @@ class EmbeddedProvider:
         return cluster_lock(self._root, self._config.name, holder)
 
     def cleanup(self, waiting: Callable[[str], None]) -> CleanupResult:
-        """Finishes what a restart of the machine, or a killed `terminate`, left half done."""
+        """Finish what a restart of the machine, or a killed `terminate`, left half done."""
         ended = [each.id for each in self.list_instances() if not each.alive and not each.is_stopped]
         self.terminate(ended)
         return CleanupResult()
@@ -198,7 +198,7 @@ class EmbeddedProvider:
 
     @contextlib.contextmanager
     def _powering_off(self, ids: Sequence[str], power: InstanceState) -> Iterator[list[_Node]]:
-        """Ends the nodes' processes, then runs the block. A caller that is on one of them is ended after that."""
+        """End the nodes' processes, then run the block. A caller that is on one of them is ended after that."""
         with self._edit() as known:
             nodes = _named(known, ids)
             for node in nodes:

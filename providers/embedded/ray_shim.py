@@ -22,7 +22,7 @@ _REPLACED = re.compile(
 
 
 def start_arguments(given: Sequence[str], node: Mapping[str, Any], known_flags: Collection[str]) -> list[str]:
-    """The arguments of `ray start`, confined to this node. `known_flags` are those of the installed release."""
+    """Return the arguments of `ray start`, confined to this node. `known_flags` are those of the installed release."""
     kept, dropped = _split(given)
     flags = {word.partition("=")[0] for word in kept}
     added = [f"--node-ip-address={LOOPBACK}", "--min-worker-port=0", "--max-worker-port=0"]
@@ -50,7 +50,7 @@ def start_arguments(given: Sequence[str], node: Mapping[str, Any], known_flags: 
 
 
 def client_arguments(given: Sequence[str], engine_port: int) -> list[str]:
-    """For other commands, Ray's usual port on this machine means this cluster."""
+    """Return another command's arguments, with Ray's usual port on this machine replaced by this cluster's."""
     usual = re.compile(r"^(--address=)?(?:localhost|127\.0\.0\.1):6379$")
     return [usual.sub(rf"\g<1>{LOOPBACK}:{engine_port}", word) for word in given]
 
@@ -84,7 +84,7 @@ def _free_port(wanted: str = "0") -> int:
 
 
 def _confine(arguments: Sequence[str]) -> None:
-    """Ray's loopback mode refuses workers, and its cluster mode swaps loopback for an outward address."""
+    """Keep Ray on loopback. Its own loopback mode refuses workers, and its cluster mode takes an outward address."""
     from ray._private import ray_constants, services
 
     ray_constants.ENABLE_RAY_CLUSTER = True
@@ -95,7 +95,7 @@ def _confine(arguments: Sequence[str]) -> None:
 
 
 def without_client_server(parameters: Any, head: bool) -> None:
-    """Ray calls this. No flag turns off that server, which would take one fixed port."""
+    """Turn off Ray's client server, which would take one fixed port. No flag does, so Ray calls this as a hook."""
     parameters.ray_client_server_port = None
     del os.environ["RAY_START_HOOK"]
 

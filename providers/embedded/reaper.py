@@ -22,7 +22,7 @@ _POLL_S = 0.05
 
 
 def claim(environment: Mapping[str, str], homes: set[str], *, ray_only: bool) -> bool | None:
-    """Whether a process with this environment is to be ended. None: as its parent is."""
+    """Say whether a process with this environment is to be ended. None: as its parent is."""
     home = environment.get("HOME", "")
     # The monitor starts the workers' agents, and they inherit everything from it but HOME.
     on_a_node = any(os.path.dirname(home) == os.path.dirname(each) for each in homes)
@@ -54,7 +54,7 @@ def find(homes: set[str], *, ray_only: bool) -> set[psutil.Process]:
 
 
 def reap(homes: set[str], *, ray_only: bool, spared: int, grace_s: float, wait_s: float) -> list[int]:
-    """Returns the pids that outlasted SIGKILL."""
+    """Return the pids that outlasted SIGKILL."""
     began = time.monotonic()
     spared_pids = _with_ancestors(spared)
     asked: set[psutil.Process] = set()

@@ -55,7 +55,7 @@ class LocalProvider:
         return self._listed(self._registry.read())
 
     def all_hosts(self) -> list[Instance]:
-        """Every host of the file, and any other still in use. A free one has no launch token."""
+        """Return every host of the file, and any other still in use. A free one has no launch token."""
         known = self._registry.read()
         free = {
             address: replace(self._describe(address, role), host_key=known.at(address).host_key)

@@ -38,7 +38,7 @@ module.main(job)
 
 
 def node_command(prefix: str = "") -> str:
-    """For any POSIX shell. It expects `opening` on its standard input."""
+    """Return the command, for any POSIX shell, that starts a copy. It expects `opening` on its standard input."""
     check = f'command -v "$py" >/dev/null || exit {NO_PYTHON}; '
     return f'{FIND_PYTHON}{check}exec {prefix}"$(command -v "$py")" -I -S -c {shlex.quote(_LOADER)}'
 

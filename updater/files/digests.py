@@ -38,7 +38,7 @@ def mount_target(target: str, source: str) -> str:
 
 
 def mount_targets(rules: FileRules) -> tuple[str, ...]:
-    """Each mount's exact remote path. This looks at the sources, so it belongs on the laptop."""
+    """Return each mount's exact remote path. This looks at the sources, so it belongs on the laptop."""
     return tuple(mount_target(target, source) for target, source in rules.mounts.items())
 
 
@@ -91,7 +91,7 @@ def _digest_watched(path: str, rules: FileRules, cache: DigestCache) -> str:
 
 
 def _contents(source: str, selection: Selection, cache: DigestCache) -> Iterator[tuple[bytes, int, str]]:
-    """(relative name, mode, digest) of the source and all within it. Folders have no digest."""
+    """List the (relative name, mode, digest) of the source and all within it. Folders have no digest."""
     root = os.fsencode(source)
     status = os.stat(root)
     yield b"", status.st_mode, cache.digest(root, status)

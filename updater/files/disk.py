@@ -59,7 +59,7 @@ class FileWriter:
             self._folders[path] = (mode, modified_ns)
 
     def link(self, path: bytes, points_to: bytes, modified_ns: int) -> bool:
-        """Whether it changed."""
+        """Make a symbolic link, and say whether that changed anything."""
         old = look(path)
         if old and stat.S_ISLNK(old.st_mode) and os.readlink(path) == points_to:
             return False
@@ -75,7 +75,7 @@ class FileWriter:
         return True
 
     def open_file(self, path: bytes, *, in_place: bool) -> tuple[int, bytes]:
-        """A descriptor and the path that it writes to. Close it, then call `keep_file` or `drop_file`."""
+        """Return a descriptor and the path that it writes to. Close it, then call `keep_file` or `drop_file`."""
         old = look(path) if in_place else None
         if old and stat.S_ISREG(old.st_mode):
             if not old.st_mode & stat.S_IWUSR:
@@ -109,7 +109,7 @@ class FileWriter:
             _discard(written)
 
     def finish(self) -> None:
-        """Folders get their modes and times last, since writing within them needs the one and changes the other."""
+        """Set the folders' modes and times. That comes last, since writing needs the one and changes the other."""
         for path, (mode, modified_ns) in reversed(list(self._folders.items())):
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 status = os.lstat(path)

@@ -64,7 +64,7 @@ class Filter:
 
 
 def _compile(rules: tuple[_Rule, ...], folder: bool) -> list[tuple[bool, bool, re.Pattern[bytes]]]:
-    """Neighbouring rules with the same verdict become one expression for names and one for paths."""
+    """Join neighbouring rules with the same verdict into one expression for names and one for paths."""
     runs: list[tuple[bool, dict[bool, list[bytes]]]] = []
     for rule in rules:
         if folder or not rule.folders_only:

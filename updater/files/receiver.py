@@ -120,7 +120,7 @@ class Receiver:
             self._tally.add(0, files=1)
 
     def _locate(self, name: bytes) -> bytes:
-        """Only ever directly within a folder that this copy has found to be a real one."""
+        """Return a name's path, which must lie directly within a folder that this copy has found to be a real one."""
         parent, slash, last = name.rpartition(b"/")
         odd = last in (b"", b".", b"..") or (slash and not parent) or last.translate(None, _FORBIDDEN) != last
         if odd or parent not in self._folders:
@@ -172,6 +172,6 @@ def _real_parent(path: bytes) -> bytes:
 
 
 def _keeps_its_mode(path: bytes) -> bool:
-    """A source folder's mode on one of these could lock the user out, or break the system."""
+    """Say whether a folder must keep its mode, since a source's could lock the user out or break the system."""
     home = os.path.realpath(os.path.expanduser(b"~"))
     return path in (b"", home, home + b"/.ssh", b"/tmp") or bool(os.stat(path).st_mode & stat.S_ISVTX)

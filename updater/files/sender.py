@@ -40,7 +40,7 @@ class CopySource(NamedTuple):
 
 
 def named_source(path: bytes, selection: Selection) -> CopySource:
-    """By rsync's rule: with a trailing slash a folder's contents are copied, and without it the folder."""
+    """Return a source by rsync's rule: a trailing slash means a folder's contents, and none the folder itself."""
     name = os.path.basename(path)
     return CopySource(path, b"" if name in (b".", b"..") else name, selection)
 
@@ -55,7 +55,7 @@ class Sender:
         self._first_unreadable = ""
 
     def send(self, roots: Sequence[Sequence[CopySource]]) -> None:
-        """The sources of each of the receiver's destinations, in its order."""
+        """Send the sources of each of the receiver's destinations, in its order."""
         for number, sources in enumerate(roots):
             if sources:
                 self._send_root(number, sources)

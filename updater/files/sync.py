@@ -27,7 +27,7 @@ _EACH_NODES_OWN = (NODE_DIR, ".ssh/authorized_keys")  # left out when a target h
 
 
 def push_mounts(transport: Transport, rules: FileRules, *, in_container: bool, report: Reporter = ignore) -> Copied:
-    """From the laptop to a node. Where mounts overlap, the deeper target wins."""
+    """Copy the mounts from the laptop to a node. Where they overlap, the deeper target wins."""
     pairs = []
     for written, source in sorted(rules.mounts.items()):
         is_home = written.rstrip("/") in ("~", ".") and not in_container
@@ -59,7 +59,7 @@ def relay(
     to_container: bool,
     home: Path,
 ) -> Copied:
-    """From this machine, the head, to the same targets on a worker. Missing ones are skipped."""
+    """Copy targets from this machine, the head, to the same paths on a worker. Missing ones are skipped."""
     pairs = [
         (source, host_path(target, in_container=to_container))
         for target, source in _head_copies(targets, rules, from_container, home)
@@ -68,7 +68,7 @@ def relay(
 
 
 def tree_stamp(targets: Sequence[str], rules: FileRules, *, in_container: bool, home: Path) -> str:
-    """Changes whenever `relay` would have something new to send. It reads no file."""
+    """Return a value that changes whenever `relay` would have something new to send. It reads no file."""
     digest = hashlib.sha256()
     for target, source in _head_copies(targets, rules, in_container, home):
         try:
@@ -90,7 +90,7 @@ def upload(
     report: Reporter = ignore,
     delete: bool = False,
 ) -> Copied:
-    """As `rsync -a [--delete] SOURCE node:TARGET`. With `docker`, the target is inside the container."""
+    """Copy as `rsync -a [--delete] SOURCE node:TARGET` does. With `docker`, the target is inside the container."""
     path = _local_path(source)
     if not os.path.lexists(path):
         raise UsageError(f"{source} does not exist.", "Check the source's path.", code="no_such_file")
@@ -117,7 +117,7 @@ def download(
     docker: Docker | None = None,
     report: Reporter = ignore,
 ) -> Copied:
-    """As `rsync -a node:SOURCE TARGET`; the source may be a glob. With `docker`, it is inside the container."""
+    """Copy as `rsync -a node:SOURCE TARGET` does. The source may be a glob; with `docker`, it is in the container."""
     exchange = Exchange(transport, source, report)
     return (Container(exchange, docker) if docker else exchange).fetch(source, _local_path(target), rules)
 

@@ -36,14 +36,14 @@ class Selection:
         self.ignore_files = [os.fsencode(os.path.basename(name)) for name in ignore_files]
 
     def skips(self, path: bytes, is_folder: bool) -> bool:
-        """Whether a source that is named outright stays behind."""
+        """Say whether a source that is named outright stays behind."""
         name = os.path.basename(path)
         return self._excludes.excludes(name, name, is_folder)
 
     def walk(
         self, root: bytes, top: bytes = b"", on_error: Callable[[OSError], None] | None = None
     ) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
-        """(name, path, status) of the files, links and folders within, each folder before its contents.
+        """Yield (name, path, status) of the files, links and folders within, each folder before its contents.
 
         Names start with `top`: the folder's own name, when it is copied itself and not just its contents.
         """
@@ -89,7 +89,7 @@ class Selection:
 
 
 def outwait_tick(modified_ns: int) -> None:
-    """Before reading a file, let its clock tick pass, so that any later edit gives it another time."""
+    """Wait for a file's clock tick to pass before it is read, so that any later edit gives it another time."""
     tick = _FINE_TICK_NS if modified_ns % 10**9 else _COARSE_TICK_NS
     age = time.time_ns() - modified_ns
     if 0 <= age < tick:

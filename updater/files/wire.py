@@ -112,7 +112,7 @@ class Channel:
 
 
 def to_text(name: bytes) -> str:
-    """Any bytes as JSON can carry them; `to_bytes` undoes it."""
+    """Turn any bytes into text that JSON can carry; `to_bytes` undoes it."""
     return name.decode("latin-1")
 
 

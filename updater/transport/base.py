@@ -32,14 +32,14 @@ class Process(Protocol):
     def close_input(self) -> None: ...
 
     def read(self, timeout: float | None = None) -> bytes:
-        """The next piece of standard output, or b"" at its end. Raises TimeoutError."""
+        """Return the next piece of standard output, or b"" at its end. Raises TimeoutError."""
 
     def read_error(self, timeout: float | None = None) -> bytes: ...
 
     def resize(self, terminal: Terminal) -> None: ...
 
     def wait(self) -> int:
-        """The exit code, once both outputs have been read to their end."""
+        """Return the exit code, once both outputs have been read to their end."""
 
     def close(self) -> None: ...
 
@@ -68,7 +68,7 @@ class Transport(ABC):
 
     @abstractmethod
     def tunnel(self, host: str, port: int) -> Stream:
-        """A TCP connection made by the node."""
+        """Open a TCP connection from the node."""
 
     @abstractmethod
     def close(self) -> None: ...

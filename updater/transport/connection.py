@@ -161,9 +161,9 @@ class SshConnection(paramiko.Transport):
         in_background(self.global_request, "keepalive@openssh.com")
 
     def login_banner(self) -> str:
-        """What the server said before the login, also if it has hung up since."""
+        """Return what the server said before the login, also if it has hung up since."""
         return self._observer.banner
 
     def refusal(self) -> str | None:
-        """The server's words, if it refused the channel that this thread last tried to open."""
+        """Return the server's words, if it refused the channel that this thread last tried to open."""
         return self._observer.refusal()

@@ -83,7 +83,7 @@ def load_login_key(path: str, ask_passphrase: Callable[[str], str] | None = None
 
 
 def agent_login_key() -> LoginKey | None:
-    """Whatever ssh-agent and the usual files in ~/.ssh offer without a passphrase."""
+    """Return whatever ssh-agent and the usual files in ~/.ssh offer without a passphrase."""
     signers = _agent_keys()
     for name in _USUAL_FILES:
         with contextlib.suppress(OSError, ValueError, _Locked):
@@ -133,7 +133,7 @@ def _parse(data: bytes, passphrase: bytes | None = None) -> PKey:
 
 
 def _from_agent(path: str, data: bytes) -> LoginKey | None:
-    """The agent's copy of a key, known by its public half or else by the file name that ssh-add noted."""
+    """Return the agent's copy of a key, known by its public half or else by the file name that ssh-add noted."""
     path = os.path.expanduser(path)
     clues = data
     with contextlib.suppress(OSError):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def known_host_keys(host: str, port: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The user's trusted and revoked keys for a host, each as "type base64"."""
+    """Return the user's trusted and revoked keys for a host, each as "type base64"."""
     try:
         lines = Path("~/.ssh/known_hosts").expanduser().read_text(errors="replace").splitlines()
     except OSError:
@@ -25,7 +25,7 @@ def known_host_keys(host: str, port: int) -> tuple[tuple[str, ...], tuple[str, .
 
 
 def key_fingerprint(key: str) -> str:
-    """As `ssh-keygen -l` prints it."""
+    """Return a key's fingerprint as `ssh-keygen -l` prints it."""
     digest = hashlib.sha256(base64.b64decode(key.split()[1])).digest()
     return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
 

@@ -173,7 +173,7 @@ class _LocalProcess:
 
 
 def _terminal_taker() -> Callable[[], None]:
-    """What the child runs before its command. The imports come first, since a forked child must take no lock."""
+    """Return what the child runs before its command. The imports come first: a forked child must take no lock."""
     import fcntl
     import termios
 

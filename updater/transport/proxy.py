@@ -61,7 +61,7 @@ class Proxy:
         in_background(self._copy_to_command)
 
     def error_output(self) -> str:
-        """Its last lines of standard error, or of output that is not SSH. Complete once it is closed."""
+        """Return its last lines of standard error, or of output that is not SSH. Complete once it is closed."""
         return b"".join(self._error_output).decode(errors="replace").strip()
 
     def close(self) -> None:

@@ -39,7 +39,7 @@ def named_images(settings: Settings) -> list[str]:
 
 
 def hides_its_image(settings: Mapping[str, Any]) -> bool:
-    """Whether only the account can say which image this is, and it may be a private one."""
+    """Say whether only the account can say which image this is, and it may be a private one."""
     image = str(settings.get("ImageId") or "")
     own_parameter = image.startswith("resolve:ssm:") and "aws/service/" not in image
     return own_parameter or (not image and "LaunchTemplate" in settings)

@@ -217,7 +217,7 @@ class _Preflight:
         return tuple(ids)
 
     def _takes_cluster_key(self, node: NodeTemplate) -> bool:
-        """Whether the type uses the cluster's key pair. A KeyName that exists is kept instead."""
+        """Say whether the type uses the cluster's key pair. A KeyName that exists is kept instead."""
         name = node.settings.get("KeyName")
         if name and name not in self.found.keys and name != key_pairs.key_name(self.config):
             message = f"{self.config.provider.region} has no key pair {name}"
