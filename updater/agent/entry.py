@@ -66,7 +66,7 @@ def _handle(archive: str, verb: str) -> int:
 
 
 def _print_answer(line: bytes) -> int:
-    """Returns the exit code: 1 after an error, or when nobody is listening any more."""
+    """Print an answer, and return the exit code: 1 after an error, or when nobody is listening any more."""
     failed = line.startswith(b'{"error"')
     try:
         while line:

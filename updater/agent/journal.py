@@ -184,7 +184,7 @@ class Journal:
             self.starting = []
 
     def settle(self, plan: Json, new_stamp: str) -> None:
-        """Draw the conclusions, once the steps of a stage are all done."""
+        """Mark setup, and then the start, as complete once none of their steps is left."""
         if self._pending_setup(plan):
             return
         self.set_up = self.ever_set_up = True

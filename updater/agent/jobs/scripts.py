@@ -95,7 +95,7 @@ def end_on_host(run: Json, supervisor: Optional[int]) -> str:
 
 
 def end_in_container(run: Json) -> str:
-    """The `.end` file stops a job that has not yet recorded its process."""
+    """Return the script that ends a run. Its `.end` file stops one that has not yet recorded its process."""
     pid = _pid_file(run)
     return (
         f"mkdir -p ~/{JOBS_DIR}; touch {pid}.end; read -r root <{pid} || exit 0\n"
