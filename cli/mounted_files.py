@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 
 from muster.cli import output
-from muster.cli.open_cluster import open_cluster, require_file_rules
+from muster.cli.open_cluster import open_client, require_file_rules
 from muster.cli.options import ClusterFile
 from muster.cluster.client import ClusterClient
 from muster.concurrency import in_background
@@ -25,7 +25,7 @@ def sync_mounts(file: ClusterFile) -> None:
 
     require_file_rules(file, with_mounts=True)
     with ProgressView() as progress:
-        client = open_cluster(file, progress).client
+        client = open_client(file, progress)
         if client.config.files.mounts:
             send_mounts(client)
 

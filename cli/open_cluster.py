@@ -14,6 +14,7 @@ from muster.model import Event, Note, Reporter
 if TYPE_CHECKING:
     from muster.cli.views.progress import ProgressView
     from muster.cluster.api import Cluster
+    from muster.cluster.client import AskPassphrase, ClusterClient
 
 
 def say_notes(event: Event) -> None:
@@ -44,12 +45,7 @@ def open_cluster(
 ) -> Cluster:
     from muster.cluster.api import Cluster
 
-    def ask_passphrase(path: str) -> str:
-        ask = progress.ask_secret if progress else output.ask_secret
-        return ask(f"Passphrase for {path}:")
-
-    report: Reporter = progress.report if progress else say_notes
-    asker = functools.cache(ask_passphrase) if output.is_terminal(sys.stderr) else None
+    report, ask_passphrase = _callbacks(progress)
     cluster = Cluster.from_file(
         file.path,
         name=file.name,
@@ -57,10 +53,30 @@ def open_cluster(
         min_workers=min_workers,
         max_workers=max_workers,
         report=report,
-        ask_passphrase=asker,
+        ask_passphrase=ask_passphrase,
     )
+    if file.is_name:
+        cluster.client = open_client(file, progress)
+    return cluster
+
+
+def open_client(file: ClusterFile, progress: ProgressView | None = None) -> ClusterClient:
+    """Return the client alone, for commands that only reach a node. It loads sooner than the whole API."""
     if file.is_name:
         from muster.cluster.named import open_named
 
-        cluster.client = open_named(file.path, file.region, report, asker)
-    return cluster
+        return open_named(file.path, file.region, *_callbacks(progress))
+
+    from muster.cluster.client import ClusterClient
+    from muster.schemas.loading import load_existing
+
+    return ClusterClient(load_existing(file.path, file.overrides), *_callbacks(progress), file.path)
+
+
+def _callbacks(progress: ProgressView | None) -> tuple[Reporter, AskPassphrase | None]:
+    def ask_passphrase(path: str) -> str:
+        ask = progress.ask_secret if progress else output.ask_secret
+        return ask(f"Passphrase for {path}:")
+
+    report: Reporter = progress.report if progress else say_notes
+    return report, functools.cache(ask_passphrase) if output.is_terminal(sys.stderr) else None

@@ -12,6 +12,7 @@ import platformdirs
 
 from muster import serde
 from muster.model import Instance
+from muster.providers import provider_type
 from muster.registry import PROVIDERS
 from muster.schemas.config import ClusterConfig
 
@@ -125,9 +126,7 @@ class Store:
 
     def forget_caches(self) -> None:
         """Delete the cached instance types, zones, prices and digests of local files."""
-        from muster.providers.aws.cache import cache_file
-
-        cache_file(self.folder, self._config.provider.region).unlink(missing_ok=True)
+        provider_type(self._config).forget_caches(self._config, self.folder)
         self.digests_file.unlink(missing_ok=True)
 
     def _account(self) -> str:

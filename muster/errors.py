@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import TYPE_CHECKING
 
-from muster.model import Problem
+if TYPE_CHECKING:
+    from muster.model import Problem
 
 
 class MusterError(Exception):

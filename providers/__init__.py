@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, cast
 from muster.registry import PROVIDERS
 
 if TYPE_CHECKING:
-    from muster.providers.base import AccountProvider, ProviderType
+    from muster.providers.base import AccountProvider
+    from muster.providers.capabilities import ProviderType
     from muster.providers.inventory import Inventory
     from muster.schemas.config import ClusterConfig
 

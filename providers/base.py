@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import msgspec
 
-from muster.constants import BOOT_DEADLINE_S
-from muster.errors import CloudRefused, UsageError
+from muster.errors import CloudRefused
 from muster.model import Instance, Market, Problem, Resources, Role
-from muster.schemas.config import ClusterConfig
-
-if TYPE_CHECKING:
-    from muster.providers.access import LoginAccess
-    from muster.providers.image_builder import ImageBuilder
-    from muster.providers.inventory import Inventory
-    from muster.providers.volumes import VolumeStore
 
 
 @dataclass(frozen=True)
@@ -214,80 +204,6 @@ class AccountProvider(Provider, Protocol):
 
     def cleanup(self, waiting: Callable[[str], None]) -> CleanupResult:
         """Remove what `prepare` made, once the instances are ending. Needs only the cluster's name and region."""
-
-
-class ProviderType(ABC):
-    """A provider's capabilities, and how to open it. Other code asks this, and never compares a provider's name."""
-
-    user_data = False  # a new node runs a boot script under cloud-init, which also gives it the head's key
-    powers_off = False  # a node may read instance metadata and power itself off
-    instance_types = False  # an offering names a real instance type, market and zone
-    makes_login_key = False  # unless the file names a key, Muster makes one and `prepare` registers it
-    eventually_consistent = False  # a listing may lag behind a call, and `cleanup` waits for instances to end
-    existing_hosts = False  # the machines are the user's, and the provider is an ExistingHosts
-    same_machine = False  # nodes are processes on this machine, with no SSH and nothing to install
-
-    @abstractmethod
-    def open(self, config: ClusterConfig, state_dir: Path) -> AccountProvider:
-        """Return the provider, without calling anything. `state_dir` is the cluster's private folder."""
-
-    def open_on_head(self, config: ClusterConfig, state_dir: Path, hosts: Sequence[Instance]) -> Provider:
-        """Return the provider for the monitor. `hosts` is what the laptop knows of existing hosts."""
-        return self.open(config, state_dir)
-
-    def address(self, config: ClusterConfig, instance: Instance) -> str | None:
-        """Return the address at which a node is reached from outside, or None until it has one."""
-        return instance.public_ip or instance.private_ip
-
-    def uses_tunnel(self, config: ClusterConfig) -> bool:
-        """Say whether the head is reached through `NodeAccess.open_tunnel`, and not at its address."""
-        return False
-
-    def node_access(self, provider: AccountProvider) -> LoginAccess:
-        """Return the provider's ways to log in. Only a tunnel, `team_access` or a recorded owner calls for them."""
-        raise UsageError("This provider has no tunnels, and no users to tell apart.", code="unsupported")
-
-    def boot_deadline_s(self, instance_type: str) -> float:
-        """Return how long an instance of this type may take to start running, and then to accept SSH."""
-        return BOOT_DEADLINE_S
-
-    def user_policy(self, config: ClusterConfig) -> dict[str, Any]:
-        """Return the least that a user of this file must be allowed."""
-        raise UsageError(f"The {config.provider.type} provider needs no IAM policy.")
-
-    def split_policy(self, policy: dict[str, Any]) -> list[dict[str, Any]]:
-        """Divide a user's policy into parts that are short enough to be stored."""
-        return [policy]
-
-    def check_account(
-        self, config: ClusterConfig, state_dir: Path, step_chains: Mapping[str, Sequence[str]]
-    ) -> AccountCheck:
-        """Look, changing nothing, for what would stop `up` although the preflight passes."""
-        return AccountCheck()
-
-    def role_request(self, config: ClusterConfig) -> dict[str, Any]:
-        """Return what an administrator needs in order to make the cluster's roles."""
-        raise UsageError(f"The {config.provider.type} provider needs no IAM role.")
-
-    def image_builder(self, config: ClusterConfig) -> ImageBuilder:
-        """Return what `bake` makes this file's images with."""
-        message = f"The {config.provider.type} provider has no machine images to bake."
-        raise UsageError(message, "`bake` needs provider.type: aws.", code="unsupported")
-
-    def bucket_download(self, config: ClusterConfig, url: str) -> BucketDownload:
-        """Return how a node copies this `file_mounts` address."""
-        raise UsageError(f"The {config.provider.type} provider mounts no buckets.", code="unsupported")
-
-    def volume_store(self, config: ClusterConfig) -> VolumeStore:
-        """Return what makes and attaches this file's `volumes`."""
-        raise UsageError(f"The {config.provider.type} provider has no volumes.", code="unsupported")
-
-    def inventory(self, region: str | None) -> Inventory | None:
-        """Return what lists a region for `ls` and `gc`, if the provider has regions. None asks for the default one."""
-        return None
-
-    def forget_caches(self, config: ClusterConfig, state_dir: Path) -> None:  # noqa: B027 - most cache nothing
-        """Delete what the provider has cached in the cluster's private folder."""
 
 
 class ExistingHosts(AccountProvider, Protocol):

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from muster.cli import options, output
-from muster.cli.open_cluster import open_cluster
+from muster.cli.open_cluster import open_client
 from muster.cli.options import ClusterFile
 from muster.cli.views.words import count
 from muster.errors import NotReady
@@ -27,7 +27,7 @@ NO_ADDRESS_HINT = "Try again in a moment. In a private subnet, set provider.use_
 @options.logging_options
 def get_head_ip(file: ClusterFile) -> None:
     """Print the head's public address, or its private one with use_internal_ips."""
-    client = open_cluster(file).client
+    client = open_client(file)
     head = client.find_head()
     address = client.address(head)
     if address is None:
@@ -40,7 +40,7 @@ def get_head_ip(file: ClusterFile) -> None:
 @options.logging_options
 def get_worker_ips(file: ClusterFile) -> None:
     """Print each running worker's public address, or its private one with use_internal_ips."""
-    client = open_cluster(file).client
+    client = open_client(file)
     instances = client.instances()
     if not instances:
         raise client.no_such_cluster()
@@ -71,7 +71,7 @@ def dashboard(file: ClusterFile, port: int, remote_port: int, no_config_cache: b
         output.say(f"export RAY_ADDRESS=http://localhost:{port} {login}", wrap=False)
         output.say("Ctrl-C closes the tunnel.")
 
-    hold_dashboard(open_cluster(file).client, PortPair(port, remote_port), announce)
+    hold_dashboard(open_client(file), PortPair(port, remote_port), announce)
 
 
 @click.command("ssh-config")
@@ -85,7 +85,7 @@ def ssh_config(file: ClusterFile) -> None:
     """
     from muster.cluster.remote.openssh import ssh_config
 
-    output.result(ssh_config(open_cluster(file).client).rstrip())
+    output.result(ssh_config(open_client(file)).rstrip())
 
 
 @click.command("ssh-proxy")

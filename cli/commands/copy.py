@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from muster.cli import options
-from muster.cli.open_cluster import open_cluster, require_file_rules
+from muster.cli.open_cluster import open_client, require_file_rules
 from muster.cli.options import ClusterFile
 from muster.cli.views.everywhere import raise_failures
 from muster.cli.views.progress import ProgressView
@@ -39,7 +39,7 @@ def rsync_up(file: ClusterFile, source: str | None, target: str | None, all_node
     pair = _pair(source, target)
     require_file_rules(file, with_mounts=pair is None)
     with ProgressView() as progress:
-        client = open_cluster(file, progress).client
+        client = open_client(file, progress)
         if pair is None:
             copy.send_mounts(client, delete=delete)
         elif all_nodes:
@@ -59,7 +59,7 @@ def rsync_down(file: ClusterFile, source: str | None, target: str | None) -> Non
     """
     pair = _pair(source, target)
     with ProgressView() as progress:
-        client = open_cluster(file, progress).client
+        client = open_client(file, progress)
         if pair is None:
             copy.receive_mounts(client)
         else:

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from muster.cli import options, output
-from muster.cli.open_cluster import open_cluster
+from muster.cli.open_cluster import open_client
 from muster.cli.options import ClusterFile
 from muster.cli.views.words import count
 from muster.cluster.remote.logs import monitor_log, setup_log
@@ -29,7 +29,7 @@ def monitor(file: ClusterFile, lines: int, follow: bool) -> None:
 
     After a lost connection it carries on from the line where it stopped.
     """
-    monitor_log(open_cluster(file).client, _print_line, lines=lines, follow=follow)
+    monitor_log(open_client(file), _print_line, lines=lines, follow=follow)
 
 
 @click.command("logs")
@@ -41,7 +41,7 @@ def logs(file: ClusterFile, node: str) -> None:
 
     For a worker that is gone or cannot be reached, prints the copy that the head kept.
     """
-    setup_log(open_cluster(file).client, node, _print_line)
+    setup_log(open_client(file), node, _print_line)
 
 
 def _part(name: str, what: str) -> options.Decorator:
@@ -75,7 +75,7 @@ def cluster_dump(
     """Gather every running node's logs and state in one archive, with keys and tokens taken out."""
     from muster.cluster.remote.dump import DumpOptions, dump
 
-    client = open_cluster(file).client
+    client = open_client(file)
     auth = client.config.auth
     auth = dataclasses.replace(
         auth, ssh_user=ssh_user or auth.ssh_user, ssh_private_key=ssh_key or auth.ssh_private_key

@@ -11,7 +11,7 @@ import click
 
 from muster.cli import options, output, terminal
 from muster.cli.mounted_files import stale_files_warning, sync_mounts
-from muster.cli.open_cluster import open_cluster
+from muster.cli.open_cluster import open_client, open_cluster
 from muster.cli.options import ClusterFile
 from muster.cluster.client import ClusterClient, NodeConnection
 from muster.cluster.remote import execute
@@ -73,7 +73,7 @@ def attach(file: ClusterFile, node: str | None, new: bool, **flags: Any) -> None
         raise UsageError(
             f"--{program} needs a terminal.", f"To start a detached job, use `muster exec --{program} -- COMMAND`."
         )
-    client = _open_client(file, flags)
+    client = _prepared_client(file, flags)
     with _connected(client, node, flags["ports"]) as connection:
         code = attach(client, connection, _streams(), program=program, new=new)
     raise click.exceptions.Exit(code)
@@ -111,7 +111,7 @@ def exec_command(
         raise click.UsageError(f"--all-nodes cannot be used with {clash}.")
     if job.stop and node not in (None, "head"):
         raise click.UsageError("--stop works only for a command on the head.")
-    client = _open_client(file, flags)
+    client = _prepared_client(file, flags)
     if all_nodes:
         from muster.cli.views.everywhere import run_on_all
 
@@ -167,7 +167,7 @@ def submit(
     if extra_screen_args and program != "screen":
         raise click.UsageError("--extra-screen-args needs --screen.")
     words, extra = arguments or _split("--args", old_arguments), _split("--extra-screen-args", extra_screen_args)
-    client = _open_client(file, flags)
+    client = _prepared_client(file, flags)
     with _connected(client, None, flags["ports"]) as connection, stale_files_warning(client):
         name = send_script(connection, script, client.docker_for(connection.instance))
         job = execute.RemoteCommand(execute.script_command(name, words), stop=flags["stop"])
@@ -188,7 +188,7 @@ def _multiplexer(flags: dict[str, Any]) -> Multiplexer | None:
     return "tmux" if flags["tmux"] else "screen" if flags["screen"] else None
 
 
-def _open_client(file: ClusterFile, flags: dict[str, Any]) -> ClusterClient:
+def _prepared_client(file: ClusterFile, flags: dict[str, Any]) -> ClusterClient:
     if flags["start"] and file.is_name:
         raise UsageError("--start needs the cluster's file, not its name.", "Give the file, or run `muster up` first.")
     if flags["start"]:
@@ -203,7 +203,7 @@ def _open_client(file: ClusterFile, flags: dict[str, Any]) -> ClusterClient:
             )
     elif flags.get("sync"):
         sync_mounts(file)
-    return open_cluster(file).client
+    return open_client(file)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ the background must hold other pipes. Those are read for as long as it lives, or
 """
 
 # ruff: noqa: UP006, UP035
+import _signal  # type: ignore[import-not-found]  # `signal` loads `enum`, which would double the start-up time
 import os
 import select
-import signal
 import sys
 import time
 
@@ -48,8 +48,8 @@ def become(line: str, locale: str, pipes: "Dict[int, Tuple[int, int]]") -> None:
     """Replace this process with the line's shell, undoing what Python changes at its start."""
     for stream, (_, writer) in pipes.items():
         os.dup2(writer, stream)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, _signal.SIG_DFL)
     os.environ["LC_CTYPE"] = locale
     if not locale:
         del os.environ["LC_CTYPE"]

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from muster.model import Instance, Role
-from muster.providers.base import AccountCheck, AccountProvider, BucketDownload, Provider, ProviderType
+from muster.providers.capabilities import ProviderType
 from muster.schemas.config import ClusterConfig
 
 if TYPE_CHECKING:
     from muster.providers.access import LoginAccess
     from muster.providers.aws.provider import AwsProvider
+    from muster.providers.base import AccountCheck, AccountProvider, BucketDownload, Provider
     from muster.providers.image_builder import ImageBuilder
     from muster.providers.inventory import Inventory
     from muster.providers.volumes import VolumeStore
@@ -75,6 +76,7 @@ class _AwsType(ProviderType):
 
     def bucket_download(self, config: ClusterConfig, url: str) -> BucketDownload:
         from muster.providers.aws.s3.source import S3Source
+        from muster.providers.base import BucketDownload
 
         source = S3Source.parse(url)
         return BucketDownload(

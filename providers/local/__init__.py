@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from muster.model import Instance
-from muster.providers.base import AccountProvider, Provider, ProviderType
+from muster.providers.base import AccountProvider, Provider
+from muster.providers.capabilities import ProviderType
 from muster.schemas.config import ClusterConfig
 
 

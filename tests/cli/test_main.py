@@ -191,5 +191,5 @@ def test_short_commands_load_no_heavy_library(folders):
         return {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
 
     heavy = {"rich", "jsonschema", "boto3", "botocore"}
-    assert not imported("-m", "muster", "--help") & {*heavy, "yaml", "paramiko"}
-    assert not imported(*folders.argv("exec", "true")[1:]) & heavy
+    assert not imported("-m", "muster", "--help") & {*heavy, "yaml", "paramiko", "muster.model"}
+    assert not imported(*folders.argv("exec", "true")[1:]) & {*heavy, "muster.cluster.api"}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gzip
-import json
 import os
 import threading
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import botocore.session
+import msgspec
 from botocore import exceptions, xform_name
 from botocore.config import Config
 from botocore.loaders import JSONFileLoader
@@ -66,13 +66,15 @@ def filters(wanted: Mapping[str, str | Collection[str]]) -> list[Json]:
 
 
 class _QuickLoader(JSONFileLoader):  # type: ignore[misc]
-    """Loads botocore's models as dicts. Its own OrderedDicts take twice as long for EC2's 4 MB."""
+    """Loads botocore's models as dicts. Its own OrderedDicts take several times as long for EC2's 4 MB."""
 
     def load_file(self, file_path: str) -> Any:
         plain, packed = Path(f"{file_path}.json"), Path(f"{file_path}.json.gz")
         if plain.is_file():
-            return json.loads(plain.read_bytes())
-        return json.loads(gzip.decompress(packed.read_bytes())) if packed.is_file() else super().load_file(file_path)
+            return msgspec.json.decode(plain.read_bytes())
+        if packed.is_file():
+            return msgspec.json.decode(gzip.decompress(packed.read_bytes()))
+        return super().load_file(file_path)
 
 
 def _ignore_users_files(session: Any) -> None:
