@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -95,3 +96,4 @@ class Snapshot:
     session: str  # changes when the engine restarts
     members: tuple[EngineNode, ...] = ()
     needs: Needs = Needs()
+    demand_lag_s: float = math.inf  # how long work that has started can still show as waiting, if that is known

@@ -14,12 +14,13 @@ from muster.autoscaler.planner.vectors import Capacity, Dimensions, Requirement,
 from muster.constants import HELD_AFTER_S
 from muster.engines.snapshot import Demand, EngineNode, Needs, PlacementGroup, Snapshot
 
-DEMAND_SETTLE_S = 1.0  # a driver that lacks Muster's variables reports its backlog only this often
+DEMAND_SETTLE_S = 1.0  # unless it is told otherwise, a driver reports its backlog only this often
 JOIN_SETTLE_S = 2.0  # work that moved onto a new node can still show as queued for this long
 PLACEMENT_GROUP_JOIN_SETTLE_S = 0.5
 DRAIN_HORIZON_S = 5.0  # a backlog's rate of shrinking is measured over this long
 
-_SETTLE_S = DEMAND_SETTLE_S - 1e-6  # ten steps of a tenth must count as one second
+_ROUNDING_S = 1e-6  # ten steps of a tenth must count as one second
+_SETTLE_S = DEMAND_SETTLE_S - _ROUNDING_S
 _MOST_PER_NODE = 1_000_000  # for a shape that asks for nothing
 
 
@@ -35,11 +36,12 @@ class _QueueHistory:
     """The recent history of one shape.
 
     A task that shows as both queued and running raises the excess of demand over room, but only until the next
-    report. So the least excess over that long is real.
+    report. So the least excess over that long is real. A queue that still grows or shrinks is watched for a whole
+    second even where reports come sooner, to see where it is going.
     """
 
     def __init__(self, now: float, running_before: int) -> None:
-        self._since = now
+        self._since = self._changed_at = now
         self._samples = deque([_QueueSample(now - 1e-3, 0, 0, running_before)])
         self._ceilings: list[_QueueSample] = []  # the excess at each recent join
         self._drained_at = self._fell_at = -inf
@@ -54,14 +56,18 @@ class _QueueHistory:
         for sample in (*self._samples, *self._ceilings):
             sample.excess -= capacity
 
-    def settle(self, now: float, count: int, free: int, capacity: int, join_s: float) -> int:
+    def settle(self, now: float, count: int, free: int, capacity: int, join_s: float, lag_s: float) -> int:
+        if count != self._samples[-1].count:
+            self._changed_at = now
         if count < self._samples[-1].count:
             self._fell_at = now
         self._samples.append(_QueueSample(now, count, count - free, capacity - free))
         while now - self._samples[1].time > DRAIN_HORIZON_S:
             self._samples.popleft()
         self._ceilings = [ceiling for ceiling in self._ceilings if now - ceiling.time < JOIN_SETTLE_S]
-        if now - self._since < _SETTLE_S:
+        is_steady = now - self._changed_at >= lag_s - _ROUNDING_S
+        window_s = min(_SETTLE_S, lag_s - _ROUNDING_S) if is_steady else _SETTLE_S
+        if now - self._since < window_s:
             return 0
         if not capacity:  # nothing runs it, so nothing counts it twice
             return count
@@ -69,12 +75,13 @@ class _QueueHistory:
             self._drained_at = now
         if now - self._drained_at < _SETTLE_S:
             return 0
-        return max(0, min(count, free + min(sample.excess for sample in (*self._window(now), *self._ceilings))))
+        samples = (*self._window(now, window_s), *self._ceilings)
+        return max(0, min(count, free + min(sample.excess for sample in samples)))
 
-    def _window(self, now: float) -> Iterable[_QueueSample]:
+    def _window(self, now: float, seconds: float) -> Iterable[_QueueSample]:
         for sample in reversed(self._samples):
             yield sample
-            if now - sample.time >= _SETTLE_S:
+            if now - sample.time >= seconds:
                 return
 
     def _drain_rate(self, now: float) -> float:
@@ -106,7 +113,7 @@ class DemandFilter:
         if self._recent and (self._queues or self._placement_groups):
             known = {node.engine_id for node in self._recent[-1][1]}
             joined = [node for node in nodes if node.engine_id not in known]
-        demands = self._demands(snapshot.needs.demands, nodes, joined, now, join_s)
+        demands = self._demands(snapshot, nodes, joined, now, join_s)
         placement_groups = self._settled_placement_groups(snapshot.needs.placement_groups, now, joined=bool(joined))
         self._recent.append((now, nodes))
         while len(self._recent) > 1 and now - self._recent[1][0] >= DEMAND_SETTLE_S:
@@ -115,13 +122,13 @@ class DemandFilter:
 
     def _demands(
         self,
-        raw: Sequence[Demand],
+        snapshot: Snapshot,
         nodes: Sequence[EngineNode],
         joined: Sequence[EngineNode],
         now: float,
         join_s: float,
     ) -> tuple[Demand, ...]:
-        groups = group_tasks(raw)
+        groups = group_tasks(snapshot.needs.demands)
         keys = [group.parts[0][0] for group in groups]
         self._queues = {key: self._queues[key] for key in keys if key in self._queues}
         for key, (_, capacity) in _measure(list(self._queues), joined).items():
@@ -134,7 +141,7 @@ class DemandFilter:
         demands = []
         for key, group in zip(keys, groups, strict=True):
             queue = self._queues[key]
-            if group.shape and (count := queue.settle(now, group.count, *measured[key], join_s)):
+            if group.shape and (count := queue.settle(now, group.count, *measured[key], join_s, snapshot.demand_lag_s)):
                 demands.append(Demand(group.shape, count, queue.moving(now)))
         return tuple(demands)
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from muster.engines.base import ClusterSize, NodeEnd, StartedNode
 from muster.engines.ray import messages_pb2 as messages
 from muster.engines.ray import reservations
 from muster.engines.ray.gcs import Gcs, NoSuchCall
 from muster.engines.ray.publishing import to_cluster_config, to_state
-from muster.engines.ray.reading import to_snapshot
+from muster.engines.ray.reading import demand_lag_s, to_snapshot
 from muster.engines.ray.submissions import Submissions
 from muster.engines.snapshot import EngineNode, Snapshot
 from muster.model import JobStatus, Status
@@ -33,6 +35,7 @@ class RayEngine:
         self._submissions = Submissions(self._gcs)
         self._publishing = threading.Lock()
         self._session = ""
+        self._demand_lag_s = math.inf
         self._seen_version = 0
         self._stored_version = 0
         self._published: tuple[str, bytes] | None = None  # the session, and what it was told
@@ -43,11 +46,14 @@ class RayEngine:
             f"{_AUTOSCALER}/GetClusterStatus", messages.EmptyMessage(), messages.GetClusterStatusReply
         )
         cluster = reply.cluster
+        if cluster.session != self._session:
+            self._demand_lag_s = demand_lag_s(self._system_config())
         self._session, self._seen_version = cluster.session, cluster.version
         self._stored_version = reply.published.version
         if not reply.HasField("published"):  # a Ray that returns from a crash keeps its session, but not this
             self._published = None
-        return to_snapshot(cluster, b"" if cluster.constraints else self._gcs.get(b"autoscaler_resource_request"))
+        snapshot = to_snapshot(cluster, b"" if cluster.constraints else self._gcs.get(b"autoscaler_resource_request"))
+        return replace(snapshot, demand_lag_s=self._demand_lag_s)
 
     def drain_idle(self, member: EngineNode) -> str | None:
         if member.is_head:
@@ -121,6 +127,12 @@ class RayEngine:
 
     def announce_metrics(self, address: str) -> None:
         self._gcs.put(b"AutoscalerMetricsAddress", address.encode())
+
+    def _system_config(self) -> str:
+        with contextlib.suppress(NoSuchCall):
+            method = "InternalKVGcsService/GetInternalConfig"
+            return self._gcs.call(method, messages.EmptyMessage(), messages.GetInternalConfigReply).config
+        return ""
 
     def _publish_size(self, size: ClusterSize) -> None:
         news = (self._session, size)

@@ -23,6 +23,8 @@ from pathlib import Path
 KEEPALIVE = {"grpc_client_keepalive_time_ms": 5_000, "grpc_client_keepalive_timeout_ms": 20_000}
 KEEPALIVE_SINCE = (2, 40)
 STORAGE_SINCE = (2, 61)
+# How often waiting tasks are reported. The node's variables give the values; here they reach every driver.
+REPORT_PERIODS = ("report_worker_backlog_interval_ms", "gcs_pull_resource_loads_period_milliseconds")
 
 _FLAG = "--system-config"
 
@@ -35,6 +37,9 @@ def with_settings(arguments: list[str], state: Path) -> list[str]:
     added: dict[str, object] = {}
     if release >= KEEPALIVE_SINCE and _may_set(KEEPALIVE, given):
         added.update(KEEPALIVE)
+    periods = {name: os.environ.get(f"RAY_{name}", "") for name in REPORT_PERIODS}
+    if release >= KEEPALIVE_SINCE and all(map(str.isdecimal, periods.values())) and _ray_knows(periods):
+        added.update({name: int(value) for name, value in periods.items()})
     storage = {"gcs_storage": "rocksdb", "gcs_storage_path": str(state / "gcs")}
     uses_redis = "RAY_REDIS_ADDRESS" in os.environ or any(word.partition("=")[0] == "--address" for word in rest)
     if release >= STORAGE_SINCE and not uses_redis and _may_set(storage, given) and not _is_in_use(state):
@@ -57,9 +62,14 @@ def _split(arguments: list[str]) -> tuple[list[str], dict[str, object]]:
 
 
 def _may_set(names: Iterable[str], given: dict[str, object]) -> bool:
-    """Say whether the user sets none of these, and Ray knows them all: it does not start with an unknown one."""
+    """Say whether the user sets none of these, and Ray knows them all."""
+    return not any(name in given or f"RAY_{name}" in os.environ for name in names) and _ray_knows(names)
+
+
+def _ray_knows(names: Iterable[str]) -> bool:
+    """Say whether this Ray has all of these settings. It does not start with an unknown one."""
     spec = importlib.util.find_spec("ray")
-    if spec is None or spec.origin is None or any(name in given or f"RAY_{name}" in os.environ for name in names):
+    if spec is None or spec.origin is None:
         return False
     server = Path(spec.origin).parent / "core/src/ray/gcs/gcs_server"
     with server.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as program:

@@ -376,6 +376,12 @@ class InternalKVGetReply(_message.Message):
     value: bytes
     def __init__(self, value: _Optional[bytes] = ...) -> None: ...
 
+class GetInternalConfigReply(_message.Message):
+    __slots__ = ("config",)
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    config: str
+    def __init__(self, config: _Optional[str] = ...) -> None: ...
+
 class InternalKVPutRequest(_message.Message):
     __slots__ = ("key", "value", "overwrite")
     KEY_FIELD_NUMBER: _ClassVar[int]

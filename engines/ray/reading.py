@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from muster.engines.ray import messages_pb2 as messages
+from muster.engines.ray.head_settings import REPORT_PERIODS
 from muster.engines.snapshot import (
     Demand,
     EngineNode,
@@ -20,6 +22,7 @@ from muster.engines.snapshot import (
 )
 
 HEAD_RESOURCE = "node:__internal_head__"
+_REPORT_MARGIN = 2  # for timers that fire late on a busy node
 _OBJECT_STORE = "object_store_memory"
 _IMPLICIT = "node:__internal_implicit_resource_"
 _PLACEMENT_GROUP_LABEL = "_PG_"
@@ -47,6 +50,15 @@ def to_snapshot(cluster: messages.ClusterResourceState, stored_request: bytes = 
             requested=requested or _stored_demands(stored_request),
         ),
     )
+
+
+def demand_lag_s(system_config: str) -> float:
+    """Return how long a task can show as both waiting and running: it passes through two periodic reports."""
+    try:
+        settings = json.loads(system_config)
+        return _REPORT_MARGIN * sum(float(settings[name]) for name in REPORT_PERIODS) / 1000
+    except (ValueError, TypeError, KeyError):
+        return math.inf
 
 
 def _member(node: messages.RayNode, unlisted: dict[str, float]) -> EngineNode:

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import sys
 import pytest
 
 from muster.engines import engine_type
-from muster.engines.ray.head_settings import KEEPALIVE
+from muster.engines.ray.head_settings import KEEPALIVE, REPORT_PERIODS
+from muster.engines.ray.reading import demand_lag_s
 from muster.model import Role
 from muster.schemas.config import Docker
 from muster.serde import write_private
@@ -110,3 +112,12 @@ def test_the_state_of_a_running_ray_is_left_alone(head):
     with head.saved.with_name("LOCK").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         assert (set(head.start()), head.saved.exists()) == (set(KEEPALIVE), True)
+
+
+def test_the_report_periods_of_the_node_go_to_every_driver(head):
+    head.install_ray("2.61.0", REPORT_PERIODS)
+    periods = dict(zip(REPORT_PERIODS, (100, 250), strict=True))
+    given = head.start(**{f"RAY_{name}": str(value) for name, value in periods.items()})
+    assert given == periods
+    assert demand_lag_s(json.dumps(given)) == 0.7
+    assert demand_lag_s(json.dumps(head.start())) == demand_lag_s("") == math.inf

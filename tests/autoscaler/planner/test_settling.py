@@ -1,5 +1,8 @@
 """Each step is a quarter of a second: (tasks queued, CPUs used on each node of 4)."""
 
+import math
+from dataclasses import replace
+
 import pytest
 
 from muster.autoscaler.planner.settling import DemandFilter
@@ -12,11 +15,12 @@ def snapshot(queued, used, session="s"):
     return Snapshot(session, members, Needs((demand(queued, CPU=1),) if queued else ()))
 
 
-def settled(steps, join_s=60):
+def settled(steps, join_s=60, lag_s=math.inf):
     demands = DemandFilter()
+    snapshots = [replace(snapshot(*step), demand_lag_s=lag_s) for step in steps]
     return [
-        sum(entry.count for entry in demands.settle(snapshot(*step), 100 + index / 4, join_s).demands)
-        for index, step in enumerate(steps)
+        sum(entry.count for entry in demands.settle(each, 100 + index / 4, join_s).demands)
+        for index, each in enumerate(snapshots)
     ]
 
 
@@ -84,3 +88,14 @@ def test_groups_settle_and_requests_pass_at_once():
     demands = DemandFilter()
     assert demands.settle(Snapshot("s", (), needs), 0, 60) == Needs(requested=needs.requested)
     assert demands.settle(Snapshot("s", (), needs), 1, 60) == needs
+
+
+def test_a_steady_queue_passes_as_soon_as_the_engine_cannot_be_counting_it_twice():
+    assert settled([(0, [0]), *[(4, [4])] * 4], lag_s=0.5) == [0, 0, 0, 4, 4]
+    assert not any(settled([(0, [0]), (4, [4]), (4, [4]), (0, [4]), (0, [4])], lag_s=0.5))
+    assert settled([(0, [0]), *[(4, [4])] * 5], lag_s=3) == [0, 0, 0, 0, 0, 4]
+
+
+def test_a_queue_that_grows_or_shrinks_is_watched_for_a_second_however_fresh_the_reports():
+    assert settled([(0, [4]), *[(count, [4]) for count in (1, 2, 3, 4, 5)]], lag_s=0.5) == [0, 0, 0, 0, 0, 1]
+    assert not any(settled([(0, [4]), *[(count, [4]) for count in range(100, 20, -10)]], lag_s=0.5))
