@@ -131,7 +131,8 @@ class Store:
 
     def _account(self) -> str:
         settings = [os.environ.get(name) for name in _ACCOUNT_SETTINGS]
-        return serde.fingerprint(settings, self._config.provider.aws_credentials.get("aws_access_key_id"))
+        given = self._config.provider.aws_credentials
+        return serde.fingerprint(settings, given.get("aws_access_key_id", given.get("profile_name")))
 
 
 def _read(kind: type[T], path: Path) -> T | None:

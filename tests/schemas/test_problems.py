@@ -223,3 +223,9 @@ def test_a_problem_that_the_account_reveals_is_given_its_line(text, path, line):
 def test_docker_refuses_a_container_name_of_one_character(launching, severity):
     (problem,) = checked(AWS + "docker: {image: i, container_name: c}", launching=launching).problems
     assert (problem.severity, problem.line) == (severity, 2)
+
+
+def test_a_named_profile_and_an_endpoint_reach_the_client():
+    found = checked(provider("aws_credentials: {profile_name: work, endpoint_url: 'http://127.0.0.1:1'}"))
+    assert found.config.provider.aws_credentials == {"profile_name": "work", "endpoint_url": "http://127.0.0.1:1"}
+    assert not found.problems

@@ -45,7 +45,7 @@ _STYLES = {  # attempts, connect timeout, read timeout
     "brief": (1, constants.AWS_PRICE_TIMEOUT_S, constants.AWS_PRICE_TIMEOUT_S),  # for what may be done without
 }
 _CLIENT_NAMES = {"servicequotas": "service-quotas"}  # where botocore's differs from a policy's
-_CLIENT_SETTINGS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url", "verify")
+_CLIENT_SETTINGS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url")
 _NO_ANSWER = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
