@@ -12,6 +12,7 @@ from muster.cli.main import cli
 from muster.cluster.api import Cluster
 from muster.errors import CloudRefused, ConfigError, Interrupted, MusterError, NoSuchCluster, NotReady, UsageError
 from muster.model import Problem
+from muster.schemas import loading
 from tests.cli.folder_cluster import ROOT
 
 LOGGING = "--log-style --log-color -v --verbose"
@@ -42,6 +43,7 @@ def failing(monkeypatch):
             raise error
 
         monkeypatch.setattr(Cluster, "from_file", raiser)
+        monkeypatch.setattr(loading, "load_existing", raiser)
 
     return fail_with
 
