@@ -120,10 +120,14 @@ def instance_price(config: ClusterConfig, instance: Instance, prices: Prices) ->
     return instance.price_per_hour if price is None else price
 
 
-def head_resources(config: ClusterConfig, preflight: PreflightResult, head: Instance) -> Resources:
-    """Return the resources of a head that exists. One that was chosen by requirements can be of any matching type."""
-    if config.node_types[config.head_type].requirements is None:
-        return preflight.head_resources
+def head_resources(preflight: PreflightResult, head: Instance, stated: Resources | None = None) -> Resources:
+    """Return the resources of a head that exists, which can be of any of its node type's instance types.
+
+    `stated` is what it has been told so far. Earlier releases told every head those of the first instance type, and
+    that stands until the file changes them, since other resources would restart Ray.
+    """
+    if stated == preflight.head_resources:
+        return stated
     return preflight.by_type[HEAD_KEY].resources.get(head.instance_type, preflight.head_resources)
 
 

@@ -137,9 +137,8 @@ def _node_updates(facts: ClusterFacts, actions: UpActions) -> Iterator[Change]:
         yield Change("copy", f"the changed variables ({', '.join(variables)}), to every node")
     if not view.has_files(facts.digests.total) and facts.digests.files:
         yield Change("copy", "the mounted files that changed, to every node")
-    spec = msgspec.structs.replace(
-        before, config=config, rollout=rollout, head_resources=head_resources(config, facts.preflight, before.head)
-    )
+    resources = head_resources(facts.preflight, before.head, before.head_resources)
+    spec = msgspec.structs.replace(before, config=config, rollout=rollout, head_resources=resources)
     pending = {HEAD_KEY: list(preview(head_plan(spec, secrets, facts.recipes[HEAD_KEY]), view.report))}
     for name in sorted({worker.node_type for worker in _staying(facts, actions)} & {*facts.recipes}):
         changed = bool(variables) or _start_settings(config, name) != _start_settings(before.config, name)

@@ -1,6 +1,5 @@
 """The choice of instance types for `requirements`, among moto's copy of EC2's real list."""
 
-import dataclasses
 import json
 
 import pytest
@@ -14,7 +13,7 @@ from muster.providers.aws.preflight import requirements
 from muster.providers.aws.preflight.catalog import matching, to_entry
 from muster.providers.base import NodeTypeOfferings, Offering, PreflightResult, price_key
 from muster.schemas.config import NodeType, Requirements
-from tests.providers.aws.samples import SPOT, Scripted, config, error
+from tests.providers.aws.samples import SPOT, Scripted, error
 
 CATALOG = [to_entry(row) for row in INSTANCE_TYPES.values()]
 ON_DEMAND = {"m7a.xlarge": 0.23, "m6a.xlarge": 0.17, "c7i.2xlarge": 0.36, "c7i.xlarge": 0.01, "r7i.8xlarge": 2.1}
@@ -147,9 +146,10 @@ def test_a_node_keeps_its_resources_when_its_type_is_no_longer_cheap(cache):
     head = Instance("i-1", Role.HEAD, "head", InstanceState.RUNNING, instance_type="r7i.8xlarge")
     nodes, _ = shortlist(aws, cache)
     result = ranked(aws, cache, nodes, existing=[head])
-    cluster = dataclasses.replace(config(), node_types={"head": nodes[HEAD].node_type})
     assert "r7i.8xlarge" not in {one.instance_type for one in result.by_type[HEAD].offerings}
-    assert (result.head_resources["CPU"], head_resources(cluster, result, head)["CPU"]) == (4, 32)
+    assert (result.head_resources["CPU"], head_resources(result, head)["CPU"]) == (4, 32)
+    assert head_resources(result, head, stated={"CPU": 1})["CPU"] == 32
+    assert head_resources(result, head, stated=result.head_resources)["CPU"] == 4  # or its Ray would restart
 
 
 def test_other_requirements_need_other_machines():
