@@ -1,4 +1,4 @@
-"""Counts a cluster's cost as it is ended. The head's own count is read if it answers at once, but is never needed."""
+"""Counts a cluster's cost at its launch and at its end. The head's own count is read if it answers at once."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ from concurrent.futures import Future, wait
 
 from muster.autoscaler.progress import node_status
 from muster.cluster.client import ClusterClient
-from muster.cluster.cost.history import record_end, record_status
+from muster.cluster.cost.history import record_end, record_nodes, record_status
 from muster.cluster.cost.report import run_cost
 from muster.cluster.head import head_files
 from muster.cluster.results import RunCost
 from muster.concurrency import in_background
 from muster.errors import MusterError
-from muster.model import Instance, NodeState, Status
+from muster.model import Instance, NodeState, NodeStatus, Status
 
 LAST_COUNT_WAIT_S = 1.5
+
+
+def record_launch(client: ClusterClient, launched: Collection[Instance], now: float) -> None:
+    """Record the start of a run, so that it is counted even if its `up` never finishes."""
+    record_nodes(client.store.folder, _rows(client, launched, now), now)
 
 
 def ask_for_last_count(client: ClusterClient) -> Future[Status | None]:
@@ -43,13 +48,16 @@ def final_cost(client: ClusterClient, ended: Collection[Instance], now: float) -
     """Record the end of a run, given its instances as they were before it, and return its cost if any is known."""
     if client.store.was_launched_with_other_credentials() and not ended:
         return None
-    nodes = [
-        node_status(each, NodeState.DRAINING, "", since=now, price_per_hour=_price(client, each))
-        for each in ended
+    run = record_end(client.store.folder, _rows(client, ended, now), now)
+    return run_cost(client.store.folder, run) if run and any(line.usd for line in run.lines) else None
+
+
+def _rows(client: ClusterClient, instances: Collection[Instance], now: float) -> list[NodeStatus]:
+    return [
+        node_status(each, NodeState.UNKNOWN, "", since=now, price_per_hour=_price(client, each))
+        for each in instances
         if each.alive
     ]
-    run = record_end(client.store.folder, nodes, now)
-    return run_cost(client.store.folder, run) if run and any(line.usd for line in run.lines) else None
 
 
 def _price(client: ClusterClient, instance: Instance) -> float | None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from muster import constants as limit
 from muster.autoscaler.orders import HEAD_KEY
 from muster.cluster.client import ClusterClient
+from muster.cluster.cost.ending import record_launch
 from muster.cluster.head.connection import Deadline, HeadConnection
 from muster.cluster.named import keep_config
 from muster.cluster.results import UpOptions, UpResult
@@ -60,6 +61,8 @@ class UpRun:
         launch_config = self.record.call_uninterrupted(self._prepare)
         began = time.monotonic()
         head = self._start_machines(launch_config)
+        if self.record.owns_head:
+            record_launch(client, self.record.launched, time.time())
         self._end_phase("checks" if actions.head_runs else "launch")
         attaching = in_background(lambda: head_setup.attach_instance_profile(client, launch_config, head))
 

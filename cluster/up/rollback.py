@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import wait
 from functools import partial
@@ -10,6 +11,7 @@ from functools import partial
 from muster.autoscaler.orders import instance_price
 from muster.autoscaler.terminator import TeardownAction
 from muster.cluster.client import ClusterClient
+from muster.cluster.cost.ending import final_cost
 from muster.cluster.results import Change, Confirm, Question, count
 from muster.cluster.teardown.down import conclude, name_nodes
 from muster.cluster.teardown.instances import Teardown
@@ -47,7 +49,10 @@ def after_interrupt(client: ClusterClient, record: LaunchRecord, prices: Prices,
 def roll_back(client: ClusterClient, record: LaunchRecord) -> bool:
     """Terminate what this `up` created and stop what it resumed, but nothing that was running. True if all went."""
     first: list[Event] = [NodeRows(()), Note("Undoing what this `up` has started.")]
-    return undo_launches(client, record, partial(undo_action, record), first, advice="Run `muster down`.")
+    undone = undo_launches(client, record, partial(undo_action, record), first, advice="Run `muster down`.")
+    if undone and record.owns_head:
+        final_cost(client, record.launched, time.time())
+    return undone
 
 
 def undo_replacement(client: ClusterClient, record: LaunchRecord) -> None:

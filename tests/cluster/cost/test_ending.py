@@ -3,7 +3,10 @@
 import pytest
 
 from muster.cluster import temporary
+from muster.cluster.cost.history import runs_of
 from muster.cluster.results import UpOptions, agree
+from muster.cluster.up import head_setup
+from tests.fake.clock import Killed
 from tests.fake.configs import cluster, kind
 
 FILE = cluster(kind(min_workers=1, price_per_hour=360.0))
@@ -27,3 +30,22 @@ def test_run_ends_with_its_total(laptop):
     words, _, usd = laptop.events[-1].text.rstrip(".").partition("$")
     assert words == "The cluster cost about "
     assert 6 < float(usd) < 10
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, Killed])
+def test_an_up_that_never_finishes_is_on_record(laptop, monkeypatch, ending):
+    def never_set_up(*arguments):
+        laptop.sim.run(60)
+        raise ending
+
+    monkeypatch.setattr(head_setup, "set_up_head", never_set_up)
+    with pytest.raises(ending):
+        laptop.up(FILE)
+    (run,) = runs_of(laptop.client(FILE).store.folder)
+    if ending is Killed:
+        assert run.ended is None and 360.0 in run.prices.values()
+    else:
+        assert sum(line.usd for line in run.lines if line.type == "cpu") == pytest.approx(
+            (run.ended - run.started) / 10
+        )
+        assert run.ended - run.started >= 60
