@@ -107,7 +107,7 @@ def set_up_head(
         head=head.instance,
         started_at=view.spec.started_at if view.spec and continues else before.time - running_s,
         recipes={name: recipe for name, recipe in facts.recipes.items() if name != HEAD_KEY},
-        head_resources=head_resources(facts.preflight, head.instance, view.spec and view.spec.head_resources),
+        head_resources=head_resources(facts.preflight, head.instance, view.spec.head_resources if view.spec else None),
         head_ends_with_ray=engine_type(config).starts_last(config),
         code=monitor_install.code_digest(),
         mount_targets=mount_targets(config.files),

@@ -74,10 +74,10 @@ def record():
         config = cloud.write_config(CLUSTER)
         terminal = Terminal(cloud)
         cloud.muster("plan", config)  # which looks the prices up, however slow this machine is
-        terminal.type("muster up cluster.yaml", answer="y")
+        terminal.type("muster up", answer="y")
         cloud.spawn("submit", config, cloud.write_config(JOB, "train.py"))
         wait_for(lambda: is_full(cloud.muster_json("status", config)), 300, "the job to fill the cluster")
-        terminal.type("muster status cluster.yaml   # while a job of 20 tasks runs")
+        terminal.type("muster status   # while a job of 20 tasks runs")
         return terminal.screen("-e").rpartition("\n")[0]
 
 
