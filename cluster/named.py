@@ -49,7 +49,7 @@ def is_known(name: str) -> bool:
 def launched_from(name: str, region: str | None) -> str | None:
     """Return the file that this machine last launched the cluster from."""
     folders = _folders(name, region)
-    kept = _read(folders[0]) if len(folders) == 1 else None
+    kept = serde.try_read(_Kept, folders[0] / _KEPT_FILE) if len(folders) == 1 else None
     return kept.file if kept else None
 
 
@@ -59,7 +59,7 @@ def open_named(name: str, region: str | None, report: Reporter, ask_passphrase: 
     if len(folders) > 1:
         places = ", ".join(folder.parent.name for folder in folders)
         raise UsageError(f"There is a cluster named {name} in each of {places}.", "Add --region, or give its file.")
-    kept = _read(folders[0]) if folders else None
+    kept = serde.try_read(_Kept, folders[0] / _KEPT_FILE) if folders else None
     if kept and kept.has_credentials:
         raise UsageError(
             f"Cluster {name} needs the credentials in its file.", f"Give {kept.file} in place of the name."
@@ -84,13 +84,6 @@ def _folders(name: str, region: str | None) -> list[Path]:
 
 def _is_launched(folder: Path) -> bool:
     return (folder / _WHILE_LAUNCHED_FILE).exists()
-
-
-def _read(folder: Path) -> _Kept | None:
-    try:
-        return serde.try_loads(_Kept, (folder / _KEPT_FILE).read_bytes())
-    except OSError:
-        return None
 
 
 def _default_config(name: str, region: str | None) -> ClusterConfig:

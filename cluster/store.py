@@ -6,7 +6,7 @@ import os
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import platformdirs
 
@@ -19,7 +19,6 @@ from muster.schemas.config import ClusterConfig
 if TYPE_CHECKING:
     from muster.autoscaler.protocol import Secrets
 
-T = TypeVar("T")
 
 _ACCOUNT_SETTINGS = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL", "AWS_CONFIG_FILE")
 
@@ -58,7 +57,9 @@ def launched_clusters() -> list[LaunchedCluster]:
     """Return the clusters in a region that this machine launched and has not seen end, the latest first."""
     found = sorted(muster_home().glob("*/*/secrets.json"), key=os.path.getmtime, reverse=True)
     return [
-        LaunchedCluster(folder.parent.name, folder.name, (_read(_Origin, folder / "origin.json") or _Origin()).file)
+        LaunchedCluster(
+            folder.parent.name, folder.name, (serde.try_read(_Origin, folder / "origin.json") or _Origin()).file
+        )
         for folder in (path.parent for path in found)
         if folder.parent.name not in PROVIDERS
     ]
@@ -85,7 +86,7 @@ class Store:
     def known_secrets(self) -> Secrets | None:
         from muster.autoscaler.protocol import Secrets
 
-        return _read(Secrets, self._secrets_file)
+        return serde.try_read(Secrets, self._secrets_file)
 
     def new_secrets(self) -> Secrets:
         from muster.autoscaler.protocol import Secrets
@@ -102,7 +103,7 @@ class Store:
 
     def known_head(self) -> Instance | None:
         """Return the head as last seen with these credentials. Another account may have a cluster of the same name."""
-        known = _read(_KnownHead, self._head_file)
+        known = serde.try_read(_KnownHead, self._head_file)
         return known.instance if known and known.account == self._account() else None
 
     def keep_head(self, head: Instance) -> None:
@@ -112,7 +113,7 @@ class Store:
         serde.write_private(self._origin_file, serde.dumps(_Origin(file_identity(file), self._account())))
 
     def was_launched_with_other_credentials(self) -> bool:
-        origin = _read(_Origin, self._origin_file)
+        origin = serde.try_read(_Origin, self._origin_file)
         return origin is not None and origin.account != self._account()
 
     def forget_head(self) -> None:
@@ -133,10 +134,3 @@ class Store:
         settings = [os.environ.get(name) for name in _ACCOUNT_SETTINGS]
         given = self._config.provider.aws_credentials
         return serde.fingerprint(settings, given.get("aws_access_key_id", given.get("profile_name")))
-
-
-def _read(kind: type[T], path: Path) -> T | None:
-    try:
-        return serde.try_loads(kind, path.read_bytes())
-    except OSError:
-        return None

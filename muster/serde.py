@@ -43,6 +43,14 @@ def try_loads(kind: type[T], data: bytes | str | None) -> T | None:
         return None
 
 
+def try_read(kind: type[T], path: Path) -> T | None:
+    """Read and parse a local file, or return None if it is missing, unreadable or damaged."""
+    try:
+        return try_loads(kind, path.read_bytes())
+    except OSError:
+        return None
+
+
 def fingerprint(*values: Any) -> str:
     """Return a short digest that is the same on every machine and in every release."""
     plain = msgspec.to_builtins(values, order="deterministic")

@@ -41,10 +41,7 @@ def run_folders() -> list[Path]:
 
 def runs_of(folder: Path) -> list[ClusterRun]:
     """Return a cluster's runs, oldest first."""
-    found = []
-    for file in (folder / _FOLDER).glob("*.json"):
-        with contextlib.suppress(OSError):
-            found.append(serde.try_loads(ClusterRun, file.read_bytes()))
+    found = (serde.try_read(ClusterRun, file) for file in (folder / _FOLDER).glob("*.json"))
     return sorted(filter(None, found), key=lambda run: run.started)
 
 

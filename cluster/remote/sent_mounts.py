@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import stat
@@ -96,11 +95,8 @@ def remote_paths(rules: FileRules, removed: Mapping[str, set[str]]) -> list[str]
 
 
 def _sent_stamps(client: ClusterClient, head: str) -> Mapping[str, str] | None:
-    with contextlib.suppress(OSError):
-        known = serde.try_loads(_Stamps, client.store.sent_stamps_file.read_bytes())
-        if known and known.head == head:
-            return known.stamps
-    return None
+    known = serde.try_read(_Stamps, client.store.sent_stamps_file)
+    return known.stamps if known and known.head == head else None
 
 
 def _path(source: str, name: str) -> bytes:
@@ -108,11 +104,8 @@ def _path(source: str, name: str) -> bytes:
 
 
 def _sent_names(client: ClusterClient, head: str) -> Mapping[str, tuple[str, ...]]:
-    with contextlib.suppress(OSError):
-        known = serde.try_loads(_Names, client.store.sent_names_file.read_bytes())
-        if known and known.head == head:
-            return known.names
-    return {}
+    known = serde.try_read(_Names, client.store.sent_names_file)
+    return known.names if known and known.head == head else {}
 
 
 def _scan(rules: FileRules, source: str) -> MountScan:

@@ -23,7 +23,7 @@ _SECRET_SETTINGS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_t
 
 
 @dataclass(frozen=True)
-class _Nodes:
+class _ProxyNodes:
     """What `ssh-config` found, so that a connection needs neither the cluster file nor a listing."""
 
     config: ClusterConfig
@@ -38,13 +38,13 @@ def keep_nodes(client: ClusterClient, head: Instance, workers: Sequence[Instance
     provider, path = client.config.provider, client.store.folder / _FILE
     settings = {name: value for name, value in provider.aws_credentials.items() if name not in _SECRET_SETTINGS}
     config = client.config.with_provider(aws_credentials=settings)
-    serde.write_private(path, serde.dumps(_Nodes(config, head, tuple(workers), public_key)))
+    serde.write_private(path, serde.dumps(_ProxyNodes(config, head, tuple(workers), public_key)))
     return path
 
 
 def relay(file: Path, node_id: str) -> None:
     """Join standard input and output to a node's SSH port. OpenSSH checks the host key and logs in."""
-    kept = serde.try_loads(_Nodes, file.read_bytes()) if file.is_file() else None
+    kept = serde.try_read(_ProxyNodes, file)
     node = next((one for one in (kept.head, *kept.workers) if one.id == node_id), None) if kept else None
     if kept is None or node is None:
         raise UsageError(f"The SSH entry for {node_id} is out of date.", "Run `muster ssh-config` again.")
