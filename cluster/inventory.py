@@ -51,9 +51,7 @@ def list_clusters(region: str | None) -> Listing:
     clusters = inventory.clusters()
     unpriced = [i for cluster in clusters for i in cluster.instances if i.alive and i.price_per_hour is None]
     prices = inventory.prices(unpriced, muster_home() / f"prices-{inventory.region}.json")
-    rows = [
-        _row(cluster, prices, now) for cluster in clusters if any(i.alive or i.is_stopped for i in cluster.instances)
-    ]
+    rows = [_row(cluster, prices, now) for cluster in clusters if any(i.exists for i in cluster.instances)]
     leftovers = sum(len(cluster.garbage(now)) for cluster in clusters)
     return Listing(inventory.region, tuple(rows), tuple(outcome(images)), leftovers)
 

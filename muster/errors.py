@@ -24,6 +24,11 @@ class MusterError(Exception):
         if code:
             self.code = code
 
+    @property
+    def with_hint(self) -> str:
+        """The cause and the fix as one text."""
+        return f"{self.message} {self.hint}".strip()
+
 
 class UsageError(MusterError):
     code = "usage"

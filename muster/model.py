@@ -68,6 +68,10 @@ class NodeState(OpenEnum):
     FAILED = "failed"
     UNKNOWN = "unknown"  # it runs, and no monitor can say more
 
+    @property
+    def is_serving(self) -> bool:
+        return self in (NodeState.READY, NodeState.IDLE)
+
 
 class BusyReason(OpenEnum):
     """What keeps a node from being removed."""
@@ -163,6 +167,11 @@ class Instance:
     @property
     def is_stopped(self) -> bool:
         return self.power in (InstanceState.STOPPING, InstanceState.STOPPED)
+
+    @property
+    def exists(self) -> bool:
+        """Whether it runs or can be resumed. A terminated instance stays in listings for a while."""
+        return self.alive or self.is_stopped
 
 
 # Status: the monitor writes it, and `status --json` prints it. Fields are only ever added.

@@ -73,6 +73,10 @@ class PreflightResult:
     problems: tuple[Problem, ...] = ()  # faults of the file that only the account reveals
     details: Mapping[str, Any] = field(default_factory=dict)  # the provider's own, as JSON values
 
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.severity == "error"]
+
 
 class LaunchConfig(msgspec.Struct, frozen=True):
     """All that a launch needs, so the monitor looks nothing up."""

@@ -50,7 +50,7 @@ class ListedCluster:
 
     def in_use(self, now: float) -> bool:
         locked = any(item.expires_at > now for item in self.resources)
-        return locked or any(instance.alive or instance.is_stopped for instance in self.instances)
+        return locked or any(instance.exists for instance in self.instances)
 
     def garbage(self, now: float) -> list[ClusterResource]:
         return [] if self.in_use(now) else [item for item in self.resources if item.is_collectable(now)]

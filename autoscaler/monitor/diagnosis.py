@@ -77,7 +77,7 @@ def has_failed(state: ClusterState, worker: Worker) -> bool:
 
 def why_no_ssh(worker: Worker) -> str:
     error = worker.ssh.error
-    return f"{error.message} {error.hint}".strip() if error else "waiting for SSH"
+    return error.with_hint if error else "waiting for SSH"
 
 
 def why_not_joined(state: ClusterState, worker: Worker) -> str:

@@ -232,7 +232,7 @@ class Observer:
         state = self._state
         if not state.cloud.error:
             state.log.note("cloud", f"Cannot list the nodes, and will keep trying: {error.message}")
-        state.cloud.error = f"{error.message} {error.hint}".strip()
+        state.cloud.error = error.with_hint
 
     def _took_prices(self, prices: Prices) -> None:
         cloud = self._state.cloud

@@ -25,8 +25,6 @@ LONGEST_PERIOD_S = 5.0
 SAVING_PERIOD_S = 10.0
 FULL_DISK_FRACTION = 0.9
 
-_SERVING = (NodeState.READY, NodeState.IDLE)
-
 
 class StatusBuilder:
     def __init__(
@@ -66,7 +64,7 @@ class StatusBuilder:
             for worker in state.workers.values()
         ]
         nodes = (head, *sorted(workers, key=lambda row: (row.type, row.launched_at, row.id)), *absent_rows(state))
-        serving = [row for row in workers if row.state in _SERVING]
+        serving = [row for row in workers if row.state.is_serving]
         faults = self._faults(decision, head, serving)
         is_metered = per_hour is not None and state.cloud.listed_at is not None  # a new monitor has yet to catch up
         released = state.checkpoint.released  # the engine may list them for a while yet
@@ -98,7 +96,7 @@ class StatusBuilder:
         return MonitorStatus(
             status,
             state.spec.attempt,
-            settled=head.state in _SERVING and head.current and _is_settled(state, serving),
+            settled=head.state.is_serving and head.current and _is_settled(state, serving),
             blocker=state.checkpoint.blocker or _head_blocker(state, head) or _capacity_blocker(state, decision),
             head_stamp=state.head.stamp,
             cloud_error=state.cloud.error,
@@ -125,7 +123,7 @@ class StatusBuilder:
         state, faults = self._state, []
         if state.checkpoint.closing:
             faults.append(f"The cluster is ending: {state.checkpoint.closing}.")
-        if head.state not in _SERVING:
+        if not head.state.is_serving:
             faults.append(f"The head is not ready: {head.reason}")
         if state.cloud.error:
             faults.append(f"The monitor cannot list the nodes, so it buys none: {state.cloud.error}")

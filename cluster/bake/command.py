@@ -62,8 +62,8 @@ def _preflight(temporary: ClusterClient) -> PreflightResult:
     if not own_key:
         temporary.login_key()  # any passphrase is asked for here, on the main thread
     preflight = temporary.provider.preflight((), {}, own_key=own_key)
-    if errors := [problem for problem in preflight.problems if problem.severity == "error"]:
-        raise ConfigError(temporary.file, locate(temporary.file, errors))
+    if preflight.errors:
+        raise ConfigError(temporary.file, locate(temporary.file, preflight.errors))
     return preflight
 
 

@@ -64,7 +64,7 @@ class HeadConnection:
                 self._transport = self._try(seen)
                 return
             except (Unreachable, NotReady, CloudUnavailable) as error:
-                cause = f"{error.message} {error.hint}".strip()
+                cause = error.with_hint
                 failure = getattr(error, "failure", None)
                 explain_after_s = EXPLAIN_KEY_AFTER_S if failure in KEY_FAILURES else limit.EXPLAIN_WAIT_AFTER_S
                 if waited_s >= explain_after_s and failure not in explained:

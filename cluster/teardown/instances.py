@@ -66,7 +66,7 @@ class Teardown:
 
     def end(self, instances: Sequence[Instance]) -> None:
         for instance in instances:
-            if instance.power in (InstanceState.SHUTTING_DOWN, InstanceState.TERMINATED):
+            if not instance.exists:
                 self._unanswered.pop(instance.id, None)  # something else ended it, so it can never be stopped
         wanted: dict[TeardownAction, list[Instance]] = {action: [] for action in TeardownAction}
         for instance in ({instance.id: instance for instance in instances} | self._unanswered).values():
@@ -148,7 +148,7 @@ class Teardown:
 
     def _is_due(self, instance: Instance) -> bool:
         """Say whether to ask for an instance. One that runs well after it was ended has been resumed by the head."""
-        if instance.id in self.refused or not (instance.alive or instance.is_stopped):
+        if instance.id in self.refused or not instance.exists:
             return False
         asked_at = self._asked_at.get(instance.id)
         return asked_at is None or (instance.alive and time.monotonic() - asked_at > ASK_AGAIN_S)

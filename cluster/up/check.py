@@ -43,7 +43,7 @@ def _plan(client: ClusterClient, options: UpOptions) -> tuple[UpPlan | None, lis
     """Return the plan if there can be one, and what `up` itself would refuse."""
     with contextlib.closing(inspect(client)) as facts:
         problems = list(facts.preflight.problems)
-        if AccountCheck(facts.preflight.problems).failed:
+        if facts.preflight.errors:
             return None, problems
         prices = facts.prices(wait_s=None)
         actions = decide(facts, options, prices)

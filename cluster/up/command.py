@@ -102,7 +102,7 @@ def _advises_another_up(error: MusterError) -> bool:
 def _inspect(client: ClusterClient) -> ClusterFacts:
     facts = inspect(client)
     problems = facts.preflight.problems
-    if any(problem.severity == "error" for problem in problems):
+    if facts.preflight.errors:
         facts.close()
         raise ConfigError(client.file, problems)
     if problems:

@@ -23,8 +23,6 @@ from muster.model import Failure, Instance, InstanceState, NodeRows, NodeState, 
 from muster.updater.paths import MONITOR_LOG
 from muster.updater.plan import NodeReport, Progress
 
-_SERVING = (NodeState.READY, NodeState.IDLE)
-
 
 class HeadFailed(StepFailed):
     """A step failed on the head, so workers have nothing to join."""
@@ -93,7 +91,7 @@ class ReadyWaiter:
             time.sleep(limit.PROGRESS_POLL_S if head_done_at is None else limit.PROGRESS_POLL_S / 2)
 
     def _is_ready(self, report: NodeReport, monitor_status: MonitorStatus, workers: bool) -> bool:
-        joined = monitor_status.head_stamp == report.start_stamp and monitor_status.status.nodes[0].state in _SERVING
+        joined = monitor_status.head_stamp == report.start_stamp and monitor_status.status.nodes[0].state.is_serving
         return joined and (monitor_status.settled or not workers) and all(task.done() for task in self._tasks)
 
     def _report(self, view: HeadView) -> NodeReport:
@@ -170,7 +168,7 @@ class ReadyWaiter:
             self._warn_once(self._awaited(), f"Still waiting for {self._awaited()}.")
         if monitor_status and monitor_status.cloud_error:
             self._warn_once("cloud", f"The monitor cannot use the cloud: {monitor_status.cloud_error}")
-            nothing_is_coming = all(node.state in _SERVING for node in self._rows)
+            nothing_is_coming = all(node.state.is_serving for node in self._rows)
             if nothing_is_coming and time.monotonic() - self._changed_at > limit.HEAD_ROLE_DEADLINE_S:
                 hint = "Check the head's instance profile, and that its subnet can reach EC2's API."
                 raise CloudRefused(f"The monitor cannot launch workers: {monitor_status.cloud_error}", hint)
@@ -188,7 +186,7 @@ class ReadyWaiter:
             self._client.report(Note(text, warning=True))
 
     def _awaited(self) -> str:
-        late = [node for node in self._rows if node.state not in _SERVING or not node.current]
+        late = [node for node in self._rows if not node.state.is_serving or not node.current]
         if not self._rows:
             return "the monitor to read the cluster file"
         if not late:

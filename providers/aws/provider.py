@@ -102,7 +102,7 @@ class AwsProvider:
         from muster.providers.aws.model import PreflightDetails, uses_administrators_roles
         from muster.providers.aws.resources import iam, prepare
 
-        if any(problem.severity == "error" for problem in preflight.problems):
+        if preflight.errors:
             raise ConfigError(self._config.name, preflight.problems)
         found = from_plain(PreflightDetails, preflight.details)
         if found.spot and not uses_administrators_roles(self._config):

@@ -121,7 +121,7 @@ class EmbeddedProvider:
     def prepare(self, preflight: PreflightResult, login_public_key: str) -> LaunchConfig:
         with self._edit() as known:
             # Homes have the ports written into them, so those stay while any node could use them.
-            in_use = any(node.instance.alive or node.instance.is_stopped for node in known.nodes.values())
+            in_use = any(node.instance.exists for node in known.nodes.values())
             if not known.ports or not (in_use or all(map(machine.is_free, known.ports))):
                 known.ports = tuple(islice(machine.free_ports(), 3))
             known.python, known.user_base = sys.executable, site.getuserbase()
@@ -137,7 +137,7 @@ class EmbeddedProvider:
 
     def cleanup(self, waiting: Callable[[str], None]) -> CleanupResult:
         """Finish what a restart of the machine, or a killed `terminate`, left half done."""
-        ended = [each.id for each in self.list_instances() if not each.alive and not each.is_stopped]
+        ended = [each.id for each in self.list_instances() if not each.exists]
         self.terminate(ended)
         return CleanupResult()
 
@@ -202,7 +202,7 @@ class EmbeddedProvider:
         with self._edit() as known:
             nodes = _named(known, ids)
             for node in nodes:
-                if node.instance.alive or node.instance.is_stopped:
+                if node.instance.exists:
                     node.become(power)
         homes = [str(self._home(node.instance.id)) for node in nodes]
         reaper = home.reaper_command(known.python if os.path.exists(known.python) else sys.executable)

@@ -106,7 +106,7 @@ class TerminationController:
                     stopped = dataclasses.replace(worker.instance, power=InstanceState.STOPPING)
                 state.remove_worker(instance_id, stopped)
             for instance_id, error in result.refused.items():
-                self.stuck[instance_id] = f"{error.message} {error.hint}".strip()
+                self.stuck[instance_id] = error.with_hint
                 self._record_refusal(error)
 
         call.start(lambda: self.terminator.send(action, ids), answered, self._record_refusal)

@@ -24,7 +24,7 @@ def person(arn: str) -> str:
 
 def inherited(existing: Sequence[Instance], caller: str) -> tuple[str, str]:
     """Return the owner and the login key of a cluster. Only one with no instance becomes the caller's."""
-    nodes = sorted((i for i in existing if i.alive or i.is_stopped), key=lambda i: i.role is not Role.HEAD)
+    nodes = sorted((i for i in existing if i.exists), key=lambda i: i.role is not Role.HEAD)
     if not nodes:
         return caller, ""
     return nodes[0].owner, nodes[0].login.key if nodes[0].login else ""

@@ -48,7 +48,7 @@ def cleanup(
                     break
         except CloudRefused as error:
             return CleanupResult(left=(f"any {what}: {error.message}. {error.hint}".strip(),))
-        if staying := [instance.id for instance in listing.result() if instance.alive or instance.is_stopped]:
+        if staying := [instance.id for instance in listing.result() if instance.exists]:
             why = f"{staying[0]} has not ended, and needs it. Run `muster down --terminate`."
             return CleanupResult(left=tuple(f"{item}: {why}" for item in found))
         if after_end and found:
@@ -93,7 +93,7 @@ def _once_ending(instances: ClusterInstances) -> list[Instance]:
     members: list[Instance] = []
     for _ in attempts(CLEANUP_GRACE_S):
         members = instances.members()
-        if not any(instance.alive or instance.is_stopped for instance in members):
+        if not any(instance.exists for instance in members):
             break
     return members
 

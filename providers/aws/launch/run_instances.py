@@ -37,7 +37,7 @@ def launch(
         elif not (refusal.cloud_code == codes.TOKEN_REUSED and (instances := _look_up(cluster_instances, order.token))):
             raise refusal.of_launch() from refusal
     cluster_instances.note_launched([instance.id for instance in instances])
-    return [instance for instance in instances if instance.alive or instance.is_stopped]
+    return [instance for instance in instances if instance.exists]
 
 
 def _send(aws: AwsClient, launch_details: LaunchDetails, order: LaunchOrder, request: Json) -> Json:

@@ -91,7 +91,7 @@ class _Preflight:
             account=self.found.account,
             partition=self.found.partition,
             image_pins=self._pins(existing),
-            has_instances=any(instance.alive or instance.is_stopped for instance in existing),
+            has_instances=any(instance.exists for instance in existing),
             group=self._cluster_group(),
             key=key if any(spec.cluster_key for spec in self.specs.values()) else None,
             head_profile=self.found.own_profiles.get(Role.HEAD),

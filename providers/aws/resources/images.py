@@ -67,7 +67,7 @@ def format_pins(pins: Mapping[str, str]) -> str:
 def pins_of(existing: Iterable[Instance]) -> dict[str, str]:
     pins: dict[str, str] = {}
     for instance in sorted(existing, key=lambda instance: instance.launched_at):
-        if instance.alive or instance.is_stopped:
+        if instance.exists:
             pins |= parse_pins(instance.image_pins)
     return pins
 
