@@ -7,7 +7,7 @@ import uuid
 from muster.constants import BOOT_DEADLINE_S
 from muster.model import Instance, Market, Resources, Role
 from muster.providers import provider_type
-from muster.providers.base import LaunchOrder, NodeTypeOfferings, Offering, PreflightResult, Prices, price_key
+from muster.providers.base import LaunchOrder, NodeTypeOfferings, Offering, PreflightResult, Prices
 from muster.schemas.config import ClusterConfig, NodeType
 from muster.serde import fingerprint
 from muster.updater.agent.safeguards import ALONE_GRACE_S
@@ -110,13 +110,11 @@ def offering_price(config: ClusterConfig, node_type: str, offering: Offering, pr
     given = config.node_types.get(node_type)
     if given and given.price_per_hour is not None:
         return given.price_per_hour
-    return prices.get(price_key(offering.instance_type, offering.market, offering.zone))
+    return prices.get(offering.price_key)
 
 
 def instance_price(config: ClusterConfig, instance: Instance, prices: Prices) -> float | None:
-    price = offering_price(
-        config, instance.node_type, Offering(instance.instance_type, instance.zone, instance.market), prices
-    )
+    price = offering_price(config, instance.node_type, Offering.of(instance), prices)
     return instance.price_per_hour if price is None else price
 
 

@@ -124,7 +124,7 @@ class Provisioner:
 
         With `keep_last`, a type's only remaining offering stays open: the cloud will say so if it has nothing there.
         """
-        lost = Offering(instance.instance_type, instance.zone, instance.market)
+        lost = Offering.of(instance)
         others = [
             offering
             for offering in self.offerings(instance.node_type)

@@ -22,6 +22,15 @@ class Offering:
     market: Market
     subnet: str = ""
 
+    @classmethod
+    def of(cls, instance: Instance) -> Offering:
+        """Return the pool that an instance came from, without its subnet."""
+        return cls(instance.instance_type, instance.zone, instance.market)
+
+    @property
+    def price_key(self) -> str:
+        return price_key(self.instance_type, self.market, self.zone)
+
 
 def price_key(instance_type: str, market: Market, zone: str) -> str:
     return f"{instance_type}/{market}/{zone if market is Market.SPOT else ''}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from muster.model import Market, Resources
-from muster.providers.base import NodeTypeOfferings, Offering, PreflightResult, Prices, price_key
+from muster.providers.base import NodeTypeOfferings, Offering, PreflightResult, Prices
 from muster.schemas.config import ClusterConfig
 
 
@@ -26,7 +26,7 @@ def price_of(config: ClusterConfig, node_type: str) -> float:
 
 def prices_of(config: ClusterConfig, by_type: Mapping[str, NodeTypeOfferings]) -> Prices:
     return {
-        price_key(offering.instance_type, offering.market, offering.zone): price_of(config, name or config.head_type)
+        offering.price_key: price_of(config, name or config.head_type)
         for name, offered in by_type.items()
         for offering in offered.offerings
     }

@@ -82,7 +82,7 @@ class NodeTypes:
         for key, worker in newest.items():
             instance, node = worker.instance, worker.seen.engine_node
             if node and (key not in joined or joined[key].launched_at <= instance.launched_at):
-                _, expected = self._expected(key[0], Offering(instance.instance_type, instance.zone, instance.market))
+                _, expected = self._expected(key[0], Offering.of(instance))
                 labels = {name: node.labels.get(name) for name in (*expected, *node.labels) if name != _NODE_ID_LABEL}
                 joined[key] = JoinedNode(
                     worker.id,

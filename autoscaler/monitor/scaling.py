@@ -17,7 +17,7 @@ from muster.autoscaler.planner.model import Blocked, Launch, Node, NodeTypePolic
 from muster.autoscaler.provisioner import Provisioner
 from muster.constants import SETUP_FAILURES_IN_A_ROW
 from muster.engines.snapshot import Demand, EngineNode, Needs, Shape
-from muster.model import Instance, Market, WaitReason
+from muster.model import Market, WaitReason
 from muster.providers.base import Offering
 
 SETUP_RETRY_S = 1800.0  # for a type that has failed to set up too often
@@ -122,10 +122,10 @@ def _nodes(state: ClusterState, node_types: NodeTypes) -> list[Node]:
         if node := worker.seen.engine_node:
             nodes.append(_joined_node(state, worker, node, leaving=leaving))
         else:
-            new = pending(worker.id, worker.node_type, _offering_of(worker.instance))
+            new = pending(worker.id, worker.node_type, Offering.of(worker.instance))
             nodes.append(replace(new, leaving=leaving or worker.phase is WorkerPhase.FAILED, stuck=_is_stuck(worker)))
     for token, request in state.checkpoint.launches.items():
-        offering = request.order.offering if request.order else _offering_of(request.resume[0])
+        offering = request.order.offering if request.order else Offering.of(request.resume[0])
         nodes += [pending(f"{token}/{n}", request.node_type, offering) for n in range(state.unfilled(request))]
     if node := state.head.engine_node:
         head = state.spec.head
@@ -133,10 +133,6 @@ def _nodes(state: ClusterState, node_types: NodeTypes) -> list[Node]:
             Node(head.id, head.node_type, node.total, node.available, node.labels, node.placement_groups, is_head=True)
         )
     return nodes
-
-
-def _offering_of(instance: Instance) -> Offering:
-    return Offering(instance.instance_type, instance.zone, instance.market)
 
 
 def _is_stuck(worker: Worker) -> bool:

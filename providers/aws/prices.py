@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import wait
 from datetime import datetime, timezone
 from functools import partial
@@ -28,21 +28,16 @@ _UNKNOWN = 0.0  # cached for a while too, so that a denial is not asked for agai
 def look_up(aws: AwsClient, cache: FactCache, by_type: Mapping[str, NodeTypeOfferings]) -> Prices:
     if names.partition(aws.region) == "aws-cn":  # its prices are in yuan
         return {}
-    pools = {
-        price_key(offering.instance_type, offering.market, offering.zone): offering
-        for offered in by_type.values()
-        for offering in offered.offerings
-    }
+    pools = {offering.price_key: offering for offered in by_type.values() for offering in offered.offerings}
     missing = {key: pool for key, pool in pools.items() if cache.get(key) is None}
     spot = {key: pool for key, pool in missing.items() if pool.market is Market.SPOT}
     batches = [{key: pool} for key, pool in missing.items() if key not in spot] + ([spot] if spot else [])
     wait([in_background(partial(_fetch, aws, cache, batch)) for batch in batches], constants.AWS_PRICE_TIMEOUT_S)
-    return {key: price for key in pools if (price := cache.get(key))}
+    return cached(cache, pools.values())
 
 
 def cached(cache: FactCache, offerings: Iterable[Offering]) -> Prices:
-    keys = (price_key(offering.instance_type, offering.market, offering.zone) for offering in offerings)
-    return {key: price for key in keys if (price := cache.get(key))}
+    return {each.price_key: price for each in offerings if (price := cache.get(each.price_key))}
 
 
 def lowest_by_type(aws: AwsClient, cache: FactCache, markets: Collection[Market]) -> dict[Market, dict[str, float]]:
@@ -55,13 +50,9 @@ def lowest_by_type(aws: AwsClient, cache: FactCache, markets: Collection[Market]
 
 def _fetch_region(aws: AwsClient, cache: FactCache, market: Market) -> None:
     spot = market is Market.SPOT
-    try:
-        found = _spot(aws, ()) if spot else _all_on_demand(aws)
-    except CloudUnavailable:
+    known = _ask(lambda: _spot(aws, ()) if spot else _all_on_demand(aws))
+    if known is None:
         return
-    except (CloudRefused, ValueError, KeyError):
-        found = {}
-    known = {key: price for key, price in found.items() if price >= AWS_LOWEST_PRICE}
     lowest = {key.partition("/")[0]: known[key] for key in sorted(known, key=known.__getitem__, reverse=True)}
     seconds = AWS_SPOT_PRICE_TTL_S if spot else constants.AWS_FACTS_TTL_S
     cache.put({f"lowest/{market}": lowest, **known}, seconds if known else AWS_UNKNOWN_PRICE_TTL_S)
@@ -70,18 +61,26 @@ def _fetch_region(aws: AwsClient, cache: FactCache, market: Market) -> None:
 def _fetch(aws: AwsClient, cache: FactCache, pools: Mapping[str, Offering]) -> None:
     first = next(iter(pools.values()))
     spot = first.market is Market.SPOT
-    try:
-        found = _spot(aws, {pool.instance_type for pool in pools.values()}) if spot else _on_demand(aws, first)
-    except CloudUnavailable:
+    known = _ask(
+        lambda: _spot(aws, {pool.instance_type for pool in pools.values()}) if spot else _on_demand(aws, first)
+    )
+    if known is None:
         return
-    except (CloudRefused, ValueError, KeyError):
-        found = {}
-    known = {key: price for key, price in found.items() if price >= AWS_LOWEST_PRICE}
     if spot:
         known = _with_unlisted_zones(known, pools)
     cache.put(known, AWS_SPOT_PRICE_TTL_S if spot else constants.AWS_FACTS_TTL_S)
     if not aws.on_head:  # there, a denial may only mean that the role's policy is new
         cache.put({key: _UNKNOWN for key in pools if key not in known}, AWS_UNKNOWN_PRICE_TTL_S)
+
+
+def _ask(call: Callable[[], Prices]) -> Prices | None:
+    """Return the believable prices of a call: none if it is refused, and None if it is worth making again."""
+    try:
+        return {key: price for key, price in call().items() if price >= AWS_LOWEST_PRICE}
+    except CloudUnavailable:
+        return None
+    except (CloudRefused, ValueError, KeyError):
+        return {}
 
 
 def _with_unlisted_zones(known: Mapping[str, float], pools: Mapping[str, Offering]) -> dict[str, float]:
@@ -112,7 +111,7 @@ def _spot(aws: AwsClient, types: Collection[str]) -> dict[str, float]:
 
 def _on_demand(aws: AwsClient, pool: Offering) -> dict[str, float]:
     products = _products(aws, instanceType=pool.instance_type)
-    return {price_key(pool.instance_type, pool.market, pool.zone): hourly_price(products)}
+    return {pool.price_key: hourly_price(products)}
 
 
 def _all_on_demand(aws: AwsClient) -> dict[str, float]:

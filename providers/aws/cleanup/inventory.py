@@ -42,7 +42,7 @@ class AwsInventory:
         self._aws = AwsClient(self.region)
 
     def prices(self, members: Sequence[Instance], cache_file: Path) -> Prices:
-        offerings = tuple(Offering(member.instance_type, member.zone, member.market) for member in members)
+        offerings = tuple(Offering.of(member) for member in members)
         return prices.look_up(self._aws, FactCache(cache_file), {"": NodeTypeOfferings(offerings, {})})
 
     def volume_store(self) -> EbsVolumes:

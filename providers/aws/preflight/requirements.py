@@ -18,7 +18,7 @@ from muster.providers.aws.model import HEAD, NodeTemplate, uses_efa
 from muster.providers.aws.preflight import instance_types, offerings
 from muster.providers.aws.preflight.catalog import CatalogEntry, matching, read_catalog
 from muster.providers.aws.resources import images
-from muster.providers.base import Offering, PreflightResult, Prices, price_key
+from muster.providers.base import Offering, PreflightResult, Prices
 from muster.schemas.config import Requirements
 from muster.schemas.problems import closest
 
@@ -90,7 +90,7 @@ def best_offerings(offered: Sequence[Offering], known: Prices) -> tuple[Offering
 
 def _best_of_market(offered: Sequence[Offering], market: Market, known: Prices) -> list[Offering]:
     def price(offering: Offering) -> float:
-        return known.get(price_key(offering.instance_type, market, offering.zone), 0.0)
+        return known.get(offering.price_key, 0.0)
 
     in_market = [offering for offering in offered if offering.market is market]
     ranked = sorted(list(filter(price, in_market)) or in_market, key=price)
