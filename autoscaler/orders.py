@@ -7,7 +7,7 @@ import uuid
 from muster.constants import BOOT_DEADLINE_S
 from muster.model import Instance, Market, Resources, Role
 from muster.providers import provider_type
-from muster.providers.base import LaunchOrder, NodeTypeOfferings, Offering, PreflightResult, Prices
+from muster.providers.base import HEAD_KEY, LaunchOrder, NodeTypeOfferings, Offering, PreflightResult, Prices
 from muster.schemas.config import ClusterConfig, NodeType
 from muster.serde import fingerprint
 from muster.updater.agent.safeguards import ALONE_GRACE_S
@@ -15,7 +15,6 @@ from muster.updater.first_boot import boot_script
 from muster.updater.plan import UNSTARTED_NODE_S
 from muster.updater.transport.keys import generate_key_pair
 
-HEAD_KEY = ""  # the head's own entry among the node types' offerings and recipes
 LEAST_PLAN_WAIT_S = 600.0  # for a new machine's plan, however short limits.idle_minutes is
 
 

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from muster.autoscaler.joined import JoinedNodes
-from muster.autoscaler.orders import HEAD_KEY, make_order, offering_price
+from muster.autoscaler.orders import make_order, offering_price
 from muster.autoscaler.unavailable import BAD_REQUEST_BACKOFF_S, UnavailableOfferings
 from muster.errors import CloudRefused, Fallback, LaunchRefused, MusterError
 from muster.model import Instance, InstanceState, Role
 from muster.providers import provider_type
-from muster.providers.base import LaunchConfig, LaunchOrder, Offering, Prices, Provider
+from muster.providers.base import HEAD_KEY, LaunchConfig, LaunchOrder, Offering, Prices, Provider
 from muster.schemas.config import ClusterConfig
 
 

@@ -12,6 +12,8 @@ import msgspec
 from muster.errors import CloudRefused
 from muster.model import Instance, Market, Problem, Resources, Role
 
+HEAD_KEY = ""  # the head's own entry wherever offerings, recipes or launch settings are kept by node type
+
 
 @dataclass(frozen=True)
 class Offering:

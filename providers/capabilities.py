@@ -44,7 +44,7 @@ class ProviderType(ABC):
         return instance.public_ip or instance.private_ip
 
     def uses_tunnel(self, config: ClusterConfig) -> bool:
-        """Say whether the head is reached through `NodeAccess.open_tunnel`, and not at its address."""
+        """Say whether the head is reached through `LoginAccess.open_tunnel`, and not at its address."""
         return False
 
     def node_access(self, provider: AccountProvider) -> LoginAccess:

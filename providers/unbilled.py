@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from muster.model import Market, Resources
-from muster.providers.base import NodeTypeOfferings, Offering, PreflightResult, Prices
+from muster.providers.base import HEAD_KEY, NodeTypeOfferings, Offering, PreflightResult, Prices
 from muster.schemas.config import ClusterConfig
 
 
@@ -16,7 +16,7 @@ def preflight_of(config: ClusterConfig, detected: Resources, notes: tuple[str, .
         for name, node_type in config.node_types.items()
     }
     head = by_type[config.head_type]
-    return PreflightResult({**by_type, "": head}, head_resources=head.resources[config.head_type], notes=notes)
+    return PreflightResult({**by_type, HEAD_KEY: head}, head_resources=head.resources[config.head_type], notes=notes)
 
 
 def price_of(config: ClusterConfig, node_type: str) -> float:

@@ -7,11 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from muster.autoscaler.orders import HEAD_KEY
 from muster.autoscaler.progress import first_line
 from muster.engines.ray.commands import starts_ray
 from muster.model import Market
-from muster.providers.base import NodeTypeOfferings
+from muster.providers.base import HEAD_KEY, NodeTypeOfferings
 from muster.providers.image_builder import ImageContents
 from muster.schemas.config import ClusterConfig
 from muster.schemas.volume_checks import node_path

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 
 from muster import constants as limit
-from muster.autoscaler.orders import HEAD_KEY
 from muster.cluster.client import ClusterClient
 from muster.cluster.cost.ending import record_launch
 from muster.cluster.head.connection import Deadline, HeadConnection
@@ -24,7 +23,7 @@ from muster.cluster.up.wait import Ready, ReadyWaiter, booting_rows
 from muster.concurrency import in_background
 from muster.model import Instance
 from muster.providers import provider_type
-from muster.providers.base import EndRefused, LaunchConfig
+from muster.providers.base import HEAD_KEY, EndRefused, LaunchConfig
 from muster.updater.plan import Phase
 
 

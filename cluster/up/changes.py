@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import msgspec
 
 from muster.autoscaler.node_plans import head_plan
-from muster.autoscaler.orders import HEAD_KEY, head_resources
+from muster.autoscaler.orders import head_resources
 from muster.autoscaler.progress import first_line
 from muster.autoscaler.protocol import Rollout, Spec
 from muster.cluster.head.head_files import HeadView
@@ -20,6 +20,7 @@ from muster.cluster.up.preflight import ClusterFacts
 from muster.engines import engine_type
 from muster.model import Instance, Role
 from muster.providers import provider_type
+from muster.providers.base import HEAD_KEY
 from muster.schemas.config import Auth, ClusterConfig, FileRules
 from muster.updater.plan import NodePlan, NodeReport, Phase, PlannedStep, Progress, Recipe
 from muster.updater.recipe import preview

@@ -16,7 +16,7 @@ import msgspec
 from muster import serde
 from muster.autoscaler import protocol
 from muster.autoscaler.node_plans import head_plan
-from muster.autoscaler.orders import HEAD_KEY, head_resources
+from muster.autoscaler.orders import head_resources
 from muster.autoscaler.protocol import Rollout, Secrets, Spec
 from muster.autoscaler.requests import REQUESTS_DIR
 from muster.cluster import hosts
@@ -32,7 +32,7 @@ from muster.engines import engine_type
 from muster.errors import CloudRefused, CloudUnavailable
 from muster.model import Instance, InstanceState
 from muster.providers import provider_type
-from muster.providers.base import LaunchConfig
+from muster.providers.base import HEAD_KEY, LaunchConfig
 from muster.updater.client import Agent
 from muster.updater.files.digests import mount_targets
 from muster.updater.files.sync import push_mounts

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 
 from muster.autoscaler.node_plans import engine_port_of, head_address
-from muster.autoscaler.orders import HEAD_KEY, trusts
+from muster.autoscaler.orders import trusts
 from muster.autoscaler.protocol import Rollout, Secrets
 from muster.cluster import hosts
 from muster.cluster.client import KEY_FAILURES, ClusterClient, NodeConnection, pick_head
@@ -21,7 +21,7 @@ from muster.engines import engine_type
 from muster.errors import NotReady, Unreachable
 from muster.model import Instance, Role
 from muster.providers import provider_type
-from muster.providers.base import PreflightResult, Prices
+from muster.providers.base import HEAD_KEY, PreflightResult, Prices
 from muster.schemas.config import ClusterConfig, Commands
 from muster.schemas.loading import locate
 from muster.schemas.variables import read_secret_values

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
-from muster.autoscaler.orders import HEAD_KEY, offering_price, resources_of
+from muster.autoscaler.orders import offering_price, resources_of
 from muster.cluster.results import Candidate, TypeRow, UpPlan
 from muster.cluster.up.actions import UpActions, missing_workers
 from muster.cluster.up.changes import list_changes
 from muster.cluster.up.preflight import ClusterFacts
 from muster.model import Market, Role
 from muster.providers import provider_type
-from muster.providers.base import NodeTypeOfferings, Prices, total_price
+from muster.providers.base import HEAD_KEY, NodeTypeOfferings, Prices, total_price
 from muster.schemas.config import ClusterConfig, NodeType
 
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from muster.autoscaler.limits import check_limits
-from muster.autoscaler.orders import HEAD_KEY, instance_price, offering_price
+from muster.autoscaler.orders import instance_price, offering_price
 from muster.autoscaler.protocol import STATE_FILE, MonitorStatus
 from muster.cluster.head import head_files
 from muster.cluster.head.head_files import HeadView
@@ -17,7 +17,7 @@ from muster.constants import HEAD_POLL_S, REPORT_PERIOD_S
 from muster.engines import engine_type
 from muster.errors import MusterError, UsageError
 from muster.model import Role
-from muster.providers.base import Prices
+from muster.providers.base import HEAD_KEY, Prices
 from muster.updater.plan import Progress
 from muster.updater.transport.base import Transport
 

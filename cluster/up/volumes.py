@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import msgspec
 
-from muster.autoscaler.orders import HEAD_KEY, is_outdated
+from muster.autoscaler.orders import is_outdated
 from muster.cluster.client import ClusterClient, pick_head
 from muster.errors import ConfigError
 from muster.model import Instance, Note, Problem
 from muster.providers import provider_type
-from muster.providers.base import LaunchConfig, NodeTypeOfferings, PreflightResult
+from muster.providers.base import HEAD_KEY, LaunchConfig, NodeTypeOfferings, PreflightResult
 from muster.providers.volumes import Volume, VolumeStore
 from muster.schemas.config import ClusterConfig, VolumeMount
 from muster.schemas.loading import locate

@@ -17,9 +17,9 @@ from muster.providers.aws import instances, names
 from muster.providers.aws.api import codes
 from muster.providers.aws.api.client import AwsClient, Json, filters
 from muster.providers.aws.api.retries import attempts, retry
-from muster.providers.aws.model import HEAD, PreflightDetails, bake_policies, uses_session_manager
+from muster.providers.aws.model import PreflightDetails, bake_policies, uses_session_manager
 from muster.providers.aws.resources import images
-from muster.providers.base import BakedImage, PreflightResult
+from muster.providers.base import HEAD_KEY, BakedImage, PreflightResult
 from muster.providers.image_builder import ImageContents
 from muster.schemas.config import ClusterConfig, Limits, NodeType
 from muster.serde import from_plain, to_plain
@@ -64,7 +64,7 @@ class AmiBuilder:
 
     def without_head(self, preflight: PreflightResult) -> PreflightResult:
         details = dataclasses.replace(from_plain(PreflightDetails, preflight.details), head_profile=None)
-        reachable = {offering.subnet for offering in preflight.by_type[HEAD].offerings}
+        reachable = {offering.subnet for offering in preflight.by_type[HEAD_KEY].offerings}
         by_type = {}
         for key, offered in preflight.by_type.items():
             near = tuple(offering for offering in offered.offerings if offering.subnet in reachable)

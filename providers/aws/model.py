@@ -11,9 +11,8 @@ import msgspec
 
 from muster.model import Market, Problem, Role
 from muster.providers.aws import names
+from muster.providers.base import HEAD_KEY
 from muster.schemas.config import ClusterConfig, NodeType
-
-HEAD = ""  # the key of the head's offerings and LaunchSpec
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class NodeTemplate:
 
 def launched_types(config: ClusterConfig) -> dict[str, NodeType]:
     """Return the node types that can ever be launched, by the key of their LaunchSpec."""
-    return {HEAD: config.node_types[config.head_type]} | {kind.name: kind for kind in config.worker_types}
+    return {HEAD_KEY: config.node_types[config.head_type]} | {kind.name: kind for kind in config.worker_types}
 
 
 def uses_efa(settings: Mapping[str, Any]) -> bool:

@@ -4,11 +4,11 @@ import contextlib
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, replace
 
-from muster.autoscaler.orders import HEAD_KEY
 from muster.errors import CloudRefused, CloudUnavailable, ClusterBusy, Fallback, LaunchRefused
 from muster.model import EndCause, Instance, InstanceState, Market, Role
 from muster.providers.aws.lock import LOCK_LEASE_S
 from muster.providers.base import (
+    HEAD_KEY,
     CleanupResult,
     EndRefused,
     LaunchConfig,

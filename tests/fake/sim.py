@@ -10,11 +10,11 @@ from muster.autoscaler.monitor.interfaces import MonitorIO
 from muster.autoscaler.monitor.loop import Monitor
 from muster.autoscaler.monitor.store import StateStore
 from muster.autoscaler.node_plans import head_plan
-from muster.autoscaler.orders import HEAD_KEY, make_order
+from muster.autoscaler.orders import make_order
 from muster.autoscaler.protocol import Held, MonitorStatus, Rollout, Secrets, Spec
 from muster.engines.none.engine import NoEngine
 from muster.model import NodeState, Role
-from muster.providers.base import LaunchConfig
+from muster.providers.base import HEAD_KEY, LaunchConfig
 from muster.updater.paths import REPORT_FILE
 from tests.fake.clock import Clock, FakeCalls, Killed
 from tests.fake.cloud import CPUS, FakeCloud, preflight

@@ -14,10 +14,10 @@ from muster.providers.aws.api.client import AwsClient
 from muster.providers.aws.api.codes import AwsRefused
 from muster.providers.aws.check.subject import Severity, Subject, refusal_code, refusal_problem
 from muster.providers.aws.launch.request import build_request
-from muster.providers.aws.model import HEAD, LaunchDetails
+from muster.providers.aws.model import LaunchDetails
 from muster.providers.aws.resources.locks import unusable_public_key
 from muster.providers.aws.volumes import EbsVolumes, creation_request
-from muster.providers.base import AccountCheck, LaunchOrder, Offering
+from muster.providers.base import HEAD_KEY, AccountCheck, LaunchOrder, Offering
 
 _READS: dict[str, Severity] = {
     **dict.fromkeys(("Images", "Instances", "InstanceTypeOfferings", "InstanceTypes"), "error"),
@@ -68,9 +68,9 @@ def check_resources(subject: Subject) -> AccountCheck:
 def check_volumes(subject: Subject) -> AccountCheck:
     """Try the call that makes each volume that does not exist yet."""
     aws, config = subject.aws, subject.config
-    if not config.volumes or HEAD not in subject.keys:
+    if not config.volumes or HEAD_KEY not in subject.keys:
         return AccountCheck()
-    existing, zone = {volume.name for volume in EbsVolumes(aws).list_volumes()}, subject.offerings(HEAD)[0].zone
+    existing, zone = {volume.name for volume in EbsVolumes(aws).list_volumes()}, subject.offerings(HEAD_KEY)[0].zone
     requests = [creation_request(config, one, zone, aws.now()) for one in config.volumes if one.name not in existing]
     refusals = parallel_map(lambda request: _refusal(aws, "ec2:CreateVolume", **request), requests)
     problems = tuple(refusal_problem(refusal) for refusal in refusals if refusal)
@@ -109,7 +109,7 @@ def _launch_refusal(subject: Subject, key: str, offering: Offering) -> AwsRefuse
         group_id=details.group.id if details.group else "",
         key_name=details.key.name if details.key and details.key.id else "",
     )
-    role, profile = (Role.HEAD, details.head_profile) if key == HEAD else (Role.WORKER, details.worker_profile)
+    role, profile = (Role.HEAD, details.head_profile) if key == HEAD_KEY else (Role.WORKER, details.worker_profile)
     order = LaunchOrder("dry-run", role, subject.node(key).node_type.name, offering, 1, "", "", "")
     request = build_request(subject.config, launch_details, order, profile.name if profile and profile.has_role else "")
     del request["ClientToken"]

@@ -13,11 +13,11 @@ from muster.providers.aws.access.session_manager import DOCUMENT
 from muster.providers.aws.api import codes, denials
 from muster.providers.aws.api.client import Json
 from muster.providers.aws.check.subject import Severity, Subject
-from muster.providers.aws.model import HEAD, ProfileFound, needs_role_at_boot, profile_name, uses_session_manager
+from muster.providers.aws.model import ProfileFound, needs_role_at_boot, profile_name, uses_session_manager
 from muster.providers.aws.policies import sessions
 from muster.providers.aws.policies.statements import Scope, ec2
 from muster.providers.aws.resources import iam
-from muster.providers.base import AccountCheck
+from muster.providers.base import HEAD_KEY, AccountCheck
 
 Context = Mapping[str, str | list[str]]
 
@@ -43,9 +43,9 @@ def check_user(subject: Subject) -> AccountCheck:
 def check_head(subject: Subject) -> AccountCheck:
     """Check a role that Muster did not make. One that it makes can be held back only by its boundary."""
     boundary = subject.config.provider.permissions_boundary
-    if subject.details.head_profile or not subject.has_roles or HEAD not in subject.keys:
+    if subject.details.head_profile or not subject.has_roles or HEAD_KEY not in subject.keys:
         return AccountCheck(unchecked=(f"whether {boundary} allows the head's policy",) if boundary else ())
-    profile = iam.get_profile(subject.aws, profile_name(subject.settings(HEAD)["IamInstanceProfile"]))
+    profile = iam.get_profile(subject.aws, profile_name(subject.settings(HEAD_KEY)["IamInstanceProfile"]))
     if not (profile and profile["Roles"]):
         return AccountCheck()  # the preflight has said so
     problems = _simulate(subject, profile["Roles"][0]["Arn"], list(_head_needs(subject)), on_head=True)
@@ -83,7 +83,7 @@ def _user_needs(subject: Subject) -> Iterator[Need]:
         yield Need(ec2("DeleteSecurityGroup"), _arn(subject, "security-group/*"), tagged, "warning")
     if (head := details.head_profile) and not head.has_role:
         yield from _role_needs(subject, head, config.provider.head_policies, inline=True)
-        if HEAD in details.specs and not needs_role_at_boot(config, details.specs[HEAD]):
+        if HEAD_KEY in details.specs and not needs_role_at_boot(config, details.specs[HEAD_KEY]):
             yield Need(ec2("AssociateIamInstanceProfile"), _arn(subject, "instance/*"), tagged)
     if (worker := details.worker_profile) and not worker.has_role:
         yield from _role_needs(subject, worker, config.provider.worker_policies, inline=bool(config.files.buckets))
@@ -107,7 +107,7 @@ def _head_needs(subject: Subject) -> Iterator[Need]:
     yield Need(ec2("DescribeInstances"), "*")
     yield from (Need(statement["Action"], "*") for statement in sessions.for_head(subject.config))
     yield Need(ec2("TerminateInstances"), _arn(subject, "instance/*"), _resource_tags(tags))
-    workers = [key for key in subject.keys if key != HEAD]
+    workers = [key for key in subject.keys if key != HEAD_KEY]
     if workers:
         yield Need(ec2("RunInstances"), _arn(subject, "instance/*"), _request_tags(tags))
     ids = sorted({subject.details.specs[key].image.id for key in workers})

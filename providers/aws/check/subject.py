@@ -12,8 +12,8 @@ from muster.providers.aws.api.client import AwsClient
 from muster.providers.aws.api.codes import AwsRefused
 from muster.providers.aws.cache import FactCache
 from muster.providers.aws.check.allocation import Costs, Shortfall, shortfalls
-from muster.providers.aws.model import HEAD, NodeTemplate, PreflightDetails
-from muster.providers.base import Offering, PreflightResult
+from muster.providers.aws.model import NodeTemplate, PreflightDetails
+from muster.providers.base import HEAD_KEY, Offering, PreflightResult
 from muster.schemas.config import ClusterConfig
 
 Severity = Literal["error", "warning"]
@@ -21,7 +21,7 @@ Severity = Literal["error", "warning"]
 
 @dataclass(frozen=True)
 class Subject:
-    """A file in an account. A `key` is a worker type's name, or HEAD."""
+    """A file in an account. A `key` is a worker type's name, or HEAD_KEY."""
 
     aws: AwsClient
     cache: FactCache
@@ -51,7 +51,7 @@ class Subject:
         for kind in self.config.worker_types:
             lacking = max(0, self.config.min_workers - sum(counts.values()))
             counts[kind.name] = min(kind.max_workers, kind.min_workers + lacking)
-        return {key: 1 if key == HEAD else counts[key] for key in self.keys}
+        return {key: 1 if key == HEAD_KEY else counts[key] for key in self.keys}
 
 
 def refusal_problem(error: CloudRefused, severity: Severity = "error") -> Problem:
@@ -65,8 +65,8 @@ def refusal_code(error: CloudRefused) -> str:
 
 def find_shortfalls(subject: Subject, costs: Mapping[str, Costs], room: Mapping[str, float]) -> list[Shortfall]:
     least = subject.minimum()
-    most = {key: 1 if key == HEAD else subject.config.node_types[key].max_workers for key in costs}
-    spare = subject.config.max_workers - sum(count for key, count in least.items() if key != HEAD)
+    most = {key: 1 if key == HEAD_KEY else subject.config.node_types[key].max_workers for key in costs}
+    spare = subject.config.max_workers - sum(count for key, count in least.items() if key != HEAD_KEY)
     return shortfalls(costs, room, least, most, max(0, spare))
 
 
@@ -75,13 +75,13 @@ def shortfall_problem(subject: Subject, short: Shortfall, code: str, why: str, f
     setting = "min_workers" if short.of_minimum else "max_workers"
     what = (
         "there is no room for the head"
-        if short.key == HEAD
+        if short.key == HEAD_KEY
         else f"there is room for {short.fitting} of {short.wanted} workers"
     )
     return subject.node(short.key).problem(
         "error" if short.of_minimum else "warning",
         code,
-        "node_config" if short.key == HEAD else setting,
+        "node_config" if short.key == HEAD_KEY else setting,
         f"{what}: {why}",
-        fix if short.key == HEAD else f"{fix} Or lower {setting}.",
+        fix if short.key == HEAD_KEY else f"{fix} Or lower {setting}.",
     )

@@ -14,8 +14,8 @@ from muster.providers.aws import names
 from muster.providers.aws.access import ownership
 from muster.providers.aws.api.rate_limit import MAX_INSTANCES_PER_CALL
 from muster.providers.aws.launch import disks, user_data
-from muster.providers.aws.model import HEAD, LaunchDetails, LaunchSpec
-from muster.providers.base import LaunchOrder
+from muster.providers.aws.model import LaunchDetails, LaunchSpec
+from muster.providers.base import HEAD_KEY, LaunchOrder
 from muster.schemas.config import ClusterConfig
 
 _NETWORK_KEYS = ("SubnetId", "SubnetIds", "SecurityGroupIds", "SecurityGroups", "NetworkInterfaces")
@@ -23,7 +23,7 @@ _INTERFACE_KEYS = ("PrivateIpAddress", "Ipv6AddressCount", "Ipv6Addresses")
 
 
 def spec_for(launch_details: LaunchDetails, order: LaunchOrder) -> LaunchSpec:
-    return launch_details.specs[HEAD if order.role is Role.HEAD else order.node_type]
+    return launch_details.specs[HEAD_KEY if order.role is Role.HEAD else order.node_type]
 
 
 def build_request(

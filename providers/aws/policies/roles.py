@@ -5,7 +5,6 @@ from __future__ import annotations
 from muster.model import Role
 from muster.providers.aws import names
 from muster.providers.aws.model import (
-    HEAD,
     bake_policies,
     launched_types,
     profile_name,
@@ -14,6 +13,7 @@ from muster.providers.aws.model import (
 )
 from muster.providers.aws.policies import instances
 from muster.providers.aws.policies.statements import Scope, Statement, allow, ec2
+from muster.providers.base import HEAD_KEY
 from muster.schemas.config import ClusterConfig
 
 SPOT_SERVICE = "spot.amazonaws.com"
@@ -48,7 +48,7 @@ def named_roles(scope: Scope, settings: instances.Settings) -> list[str]:
 def for_user(scope: Scope, config: ClusterConfig) -> list[Statement]:
     kinds = launched_types(config)
     settings = [kind.node_config for kind in kinds.values()]
-    made = [] if kinds[HEAD].node_config.get("IamInstanceProfile") else [Role.HEAD]
+    made = [] if kinds[HEAD_KEY].node_config.get("IamInstanceProfile") else [Role.HEAD]
     made += [Role.WORKER] if needs_worker_profile(config) else []
     policies = sorted({*config.provider.head_policies, *bake_policies(config)})
     bare = not all(one.get("IamInstanceProfile") for one in settings)

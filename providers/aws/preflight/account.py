@@ -13,7 +13,6 @@ from muster.providers.aws.api.codes import AwsRefused
 from muster.providers.aws.cache import FactCache
 from muster.providers.aws.launch import templates
 from muster.providers.aws.model import (
-    HEAD,
     Image,
     NodeTemplate,
     ProfileFound,
@@ -24,6 +23,7 @@ from muster.providers.aws.model import (
 from muster.providers.aws.preflight import instance_types, network
 from muster.providers.aws.preflight.instance_types import TypeFacts
 from muster.providers.aws.resources import iam, images, key_pairs, security_groups
+from muster.providers.base import HEAD_KEY
 from muster.schemas.config import ClusterConfig
 
 
@@ -123,8 +123,8 @@ def _own_profiles(
     aws: AwsClient, config: ClusterConfig, node_templates: Mapping[str, NodeTemplate]
 ) -> dict[Role, ProfileFound]:
     bare = {key for key, node in node_templates.items() if not node.settings.get("IamInstanceProfile")}
-    roles = [Role.HEAD] if HEAD in bare else []
-    roles += [Role.WORKER] if bare - {HEAD} and workers_need_role(config) else []
+    roles = [Role.HEAD] if HEAD_KEY in bare else []
+    roles += [Role.WORKER] if bare - {HEAD_KEY} and workers_need_role(config) else []
     found = parallel_map(
         lambda role: iam.find_profile(aws, config.name, names.role_name(config.name, aws.region, role)), roles
     )

@@ -12,7 +12,6 @@ from muster.providers.aws.api.client import AwsClient
 from muster.providers.aws.cache import FactCache
 from muster.providers.aws.launch import disks, templates
 from muster.providers.aws.model import (
-    HEAD,
     GroupFound,
     Image,
     LaunchSpec,
@@ -24,7 +23,7 @@ from muster.providers.aws.model import (
 from muster.providers.aws.preflight import account, drivers, network, offerings, requirements
 from muster.providers.aws.resources import images, key_pairs, security_groups
 from muster.providers.aws.s3 import access as s3_access
-from muster.providers.base import BakedImage, NodeTypeOfferings, PreflightResult, some_ids
+from muster.providers.base import HEAD_KEY, BakedImage, NodeTypeOfferings, PreflightResult, some_ids
 from muster.schemas.config import ClusterConfig
 from muster.serde import fingerprint, to_plain
 
@@ -46,7 +45,7 @@ def preflight(
         node_templates, problems = requirements.shortlist(aws, cache, node_templates, pins)
     if any(problem.severity == "error" for problem in problems):
         return PreflightResult(
-            {key: NodeTypeOfferings((), {}) for key in (HEAD, *config.node_types)}, problems=tuple(problems)
+            {key: NodeTypeOfferings((), {}) for key in (HEAD_KEY, *config.node_types)}, problems=tuple(problems)
         )
     found = account.read(aws, cache, config, node_templates, pins)
     result = _Preflight(config, node_templates, found, own_key).result(existing, chains)
@@ -77,7 +76,7 @@ class _Preflight:
     def result(self, existing: Sequence[Instance], chains: Chains) -> PreflightResult:
         vpc = self._vpc()
         launched = {key: self._offerings(key, vpc, chains.get(key, ())) for key in self.node_templates}
-        head = launched[HEAD]
+        head = launched[HEAD_KEY]
         # A type that can have no workers is never launched as one, so nothing about it is checked.
         idle = {
             name: head if name == self.config.head_type else NodeTypeOfferings((), {})
@@ -153,7 +152,7 @@ class _Preflight:
             self.vpcs.add(subnets[0].vpc)
         return NodeTypeOfferings(
             offerings=offerings.offerings(node, types, found.zones, subnets),
-            resources={name: offerings.resources(node, found.types[name], head=key == HEAD) for name in types},
+            resources={name: offerings.resources(node, found.types[name], head=key == HEAD_KEY) for name in types},
             image=base.id,
             baked=baked,
             disk_gb=disks.total_gb(disks.mappings(node.settings, image, node.node_type.disk_gb), image),
@@ -183,7 +182,7 @@ class _Preflight:
         node = self.node_templates[key]
         wanted = disks.mappings(node.settings, base, node.node_type.disk_gb)
         traits = sorted({one.get("DeviceName", "") for one in wanted if "Ebs" in one} - {base.root_device})
-        if (self.config.head_commands if key == HEAD else node.node_type.commands).docker:
+        if (self.config.head_commands if key == HEAD_KEY else node.node_type.commands).docker:
             required = node.node_type.requirements  # unlike the cheapest type, these are the same on every day
             traits += [fingerprint(required)] if required else node.instance_types[:1]
         return names.digest(" ".join(traits)) if traits else ""
@@ -267,8 +266,8 @@ class _Preflight:
                 self.problems.append(
                     node.problem("error" if inside is None else "warning", "profile", path, message, fix)
                 )
-            roles.update(inside or () if key != HEAD else ())
-            setting = "head_policies" if key == HEAD else "worker_policies"
+            roles.update(inside or () if key != HEAD_KEY else ())
+            setting = "head_policies" if key == HEAD_KEY else "worker_policies"
             described = name in (names.role_name(self.config.name, self.config.provider.region, role) for role in Role)
             if getattr(self.config.provider, setting) and not described:  # by `iam-policy --head`, with those policies
                 message = f"it has its own instance profile, so provider.{setting} is not attached to it"

@@ -10,8 +10,8 @@ from muster.concurrency import in_background, wait_all
 from muster.model import Problem
 from muster.providers.aws.api import codes
 from muster.providers.aws.api.client import AwsClient, Json
-from muster.providers.aws.model import HEAD, NodeTemplate
-from muster.providers.base import some_ids
+from muster.providers.aws.model import NodeTemplate
+from muster.providers.base import HEAD_KEY, some_ids
 from muster.schemas.config import ProviderConfig
 
 
@@ -82,7 +82,7 @@ def named_subnets(node: NodeTemplate) -> list[str]:
 
 
 def needs_public_ip(provider: ProviderConfig, key: str) -> bool:
-    return not provider.use_internal_ips or (key == HEAD and provider.use_external_head_ip)
+    return not provider.use_internal_ips or (key == HEAD_KEY and provider.use_external_head_ip)
 
 
 def choose_vpc(
@@ -96,7 +96,7 @@ def choose_vpc(
     named = [vpcs[name] for node in node_templates.values() for name in named_subnets(node) if name in vpcs]
     if chosen := [*named, *of_groups, *(subnet.vpc for subnet in subnets if subnet.default)]:
         return chosen[0]
-    public = needs_public_ip(provider, HEAD)
+    public = needs_public_ip(provider, HEAD_KEY)
     usable = sorted({subnet.vpc for subnet in subnets if subnet.routed or subnet.gives_public_ip or not public})
     if len(usable) == 1:
         return usable[0]
@@ -173,17 +173,17 @@ def _public_subnets(node: NodeTemplate, key: str, pool: Sequence[Subnet], named:
     public = [subnet for subnet in pool if subnet.routed] or [subnet for subnet in pool if subnet.gives_public_ip]
     interfaces = node.settings.get("NetworkInterfaces") or [{}]
     fix = "Use a public subnet, or set provider.use_internal_ips: true if this machine can reach private addresses."
-    if named and key != HEAD:  # the head reaches workers by their private addresses
+    if named and key != HEAD_KEY:  # the head reaches workers by their private addresses
         public = list(pool)
     elif not public and not interfaces[0].get("AssociatePublicIpAddress"):
         return _refused(node, "private_subnet", "none of its subnets is public, so it could not be reached", fix)
     chosen = tuple(public or pool)
     problems = []
-    if key == HEAD and (len(interfaces) > 1 or interfaces[0].get("AssociatePublicIpAddress") is False):
+    if key == HEAD_KEY and (len(interfaces) > 1 or interfaces[0].get("AssociatePublicIpAddress") is False):
         message = "with these NetworkInterfaces, EC2 gives the head no public address"
         fix = "Give the head one interface with a public address, or set provider.use_internal_ips: true."
         problems.append(node.problem("warning", "no_public_ip", "node_config.NetworkInterfaces", message, fix))
-    elif key == HEAD and not chosen[0].routed:
+    elif key == HEAD_KEY and not chosen[0].routed:
         message = f"{chosen[0].id} has no route to an internet gateway, so SSH to the head may time out"
         problems.append(node.problem("warning", "private_subnet", "node_config", message, fix))
     elif closed := [one for one in chosen if not (one.routed or one.private_route)]:

@@ -14,11 +14,11 @@ from muster.model import Instance, Market, Problem
 from muster.providers.aws import prices
 from muster.providers.aws.api.client import AwsClient
 from muster.providers.aws.cache import FactCache
-from muster.providers.aws.model import HEAD, NodeTemplate, uses_efa
+from muster.providers.aws.model import NodeTemplate, uses_efa
 from muster.providers.aws.preflight import instance_types, offerings
 from muster.providers.aws.preflight.catalog import CatalogEntry, matching, read_catalog
 from muster.providers.aws.resources import images
-from muster.providers.base import Offering, PreflightResult, Prices
+from muster.providers.base import HEAD_KEY, Offering, PreflightResult, Prices
 from muster.schemas.config import Requirements
 from muster.schemas.problems import closest
 
@@ -68,10 +68,10 @@ def rank(
         # A node that was bought earlier keeps its true resources, also when its type is no longer among the cheapest.
         in_use = {one.instance_type for one in existing if one.node_type == node.node_type.name}
         facts = instance_types.type_facts(aws, cache, in_use | {offering.instance_type for offering in best})
-        resources = {name: offerings.resources(node, facts[name], head=key == HEAD) for name in sorted(facts)}
+        resources = {name: offerings.resources(node, facts[name], head=key == HEAD_KEY) for name in sorted(facts)}
         by_type[key] = dataclasses.replace(offered, offerings=best, resources=resources)
         problems = _without_skipped_types(node, problems)
-    head = by_type[HEAD]
+    head = by_type[HEAD_KEY]
     head_resources = head.resources[head.offerings[0].instance_type] if head.offerings else {}
     return dataclasses.replace(result, by_type=by_type, head_resources=head_resources, problems=tuple(problems))
 

@@ -9,10 +9,11 @@ from muster.errors import CloudUnavailable
 from muster.providers.aws import policies
 from muster.providers.aws.api import codes
 from muster.providers.aws.api.client import AwsClient
-from muster.providers.aws.model import HEAD, LaunchDetails, PreflightDetails
+from muster.providers.aws.model import LaunchDetails, PreflightDetails
 from muster.providers.aws.policies.buckets import worker_policy
 from muster.providers.aws.policies.head import WorkerInputs
 from muster.providers.aws.resources import iam, key_pairs, security_groups
+from muster.providers.base import HEAD_KEY
 from muster.schemas.config import ClusterConfig
 
 
@@ -94,7 +95,7 @@ def start_roles(
 
 
 def _worker_inputs(config: ClusterConfig, found: PreflightDetails, cluster_group: str) -> WorkerInputs:
-    workers = {key: spec for key, spec in found.specs.items() if key != HEAD}
+    workers = {key: spec for key, spec in found.specs.items() if key != HEAD_KEY}
     groups = {group for spec in workers.values() for group in spec.groups}
     return WorkerInputs(
         account=found.account,

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from muster.autoscaler.orders import HEAD_KEY, launch_hash
+from muster.autoscaler.orders import launch_hash
 from muster.cluster.up.volumes import with_volumes
 from muster.model import Instance, InstanceState, Market, Role
-from muster.providers.base import NodeTypeOfferings, Offering, PreflightResult
+from muster.providers.base import HEAD_KEY, NodeTypeOfferings, Offering, PreflightResult
 from muster.providers.volumes import Volume
 from muster.schemas.config import VolumeMount
 from tests.fake.configs import cluster

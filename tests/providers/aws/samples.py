@@ -5,8 +5,8 @@ from datetime import datetime, timezone
 from muster.model import Market, Role
 from muster.providers.aws.api import codes
 from muster.providers.aws.api.client import AwsClient
-from muster.providers.aws.model import HEAD, Image, LaunchDetails, LaunchSpec
-from muster.providers.base import LaunchOrder, Offering
+from muster.providers.aws.model import Image, LaunchDetails, LaunchSpec
+from muster.providers.base import HEAD_KEY, LaunchOrder, Offering
 from muster.schemas.config import ClusterConfig, NodeType, ProviderConfig
 
 REGION = "us-west-2"
@@ -28,7 +28,9 @@ def config(worker=None, *, head=None, name="demo", provider=None, top=None, **wo
 
 def launch_details(image=UBUNTU, **spec_fields):
     spec = LaunchSpec(image, **{"cluster_group": True, "cluster_key": True, **spec_fields})
-    return LaunchDetails({HEAD: spec, "cpu": spec}, "ubuntu-x86_64=ami-1", "sg-ours", "key", "ssh-ed25519 LOGIN", "hp")
+    return LaunchDetails(
+        {HEAD_KEY: spec, "cpu": spec}, "ubuntu-x86_64=ami-1", "sg-ours", "key", "ssh-ed25519 LOGIN", "hp"
+    )
 
 
 def order(market=Market.ON_DEMAND, **fields):

@@ -4,11 +4,12 @@ import pytest
 
 from muster.model import Market
 from muster.providers.aws import names
-from muster.providers.aws.model import HEAD, Image, NodeTemplate
+from muster.providers.aws.model import Image, NodeTemplate
 from muster.providers.aws.preflight import drivers, network, offerings
 from muster.providers.aws.preflight.instance_types import TypeFacts, to_facts
 from muster.providers.aws.preflight.network import Subnet
 from muster.providers.aws.resources import images
+from muster.providers.base import HEAD_KEY
 from tests.providers.aws.samples import SPOT, UBUNTU, config
 
 A = Subnet("subnet-a", "vpc-1", "us-west-2a", True, True, True)
@@ -21,7 +22,7 @@ SUBNETS = [LOCAL, B, PRIVATE, A, QUIET, ISOLATED]
 INTEL, ARM = TypeFacts(("x86_64",)), TypeFacts(("arm64",))
 
 
-def place(worker, key=HEAD, **provider):
+def place(worker, key=HEAD_KEY, **provider):
     cluster = config(worker, provider=provider)
     return network.choose_subnets(NodeTemplate(cluster.node_types["cpu"]), key, SUBNETS, "vpc-1", cluster.provider)
 

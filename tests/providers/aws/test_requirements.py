@@ -8,10 +8,10 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 from muster.autoscaler.orders import head_resources, machine_hash
 from muster.model import Instance, InstanceState, Market, Role
 from muster.providers.aws.cache import FactCache
-from muster.providers.aws.model import HEAD, NodeTemplate
+from muster.providers.aws.model import NodeTemplate
 from muster.providers.aws.preflight import requirements
 from muster.providers.aws.preflight.catalog import matching, to_entry
-from muster.providers.base import NodeTypeOfferings, Offering, PreflightResult, price_key
+from muster.providers.base import HEAD_KEY, NodeTypeOfferings, Offering, PreflightResult, price_key
 from muster.schemas.config import NodeType, Requirements
 from tests.providers.aws.samples import SPOT, Scripted, error
 
@@ -71,18 +71,20 @@ def cache(tmp_path):
 
 def shortlist(aws, cache, wanted=WANTED, node_config=None, **fields):
     node = NodeTemplate(NodeType("head", node_config or {}, requirements=wanted, **fields))
-    return requirements.shortlist(aws, cache, {HEAD: node}, {})
+    return requirements.shortlist(aws, cache, {HEAD_KEY: node}, {})
 
 
 def ranked(aws, cache, nodes, markets=(Market.ON_DEMAND,), existing=()):
-    pools = [Offering(name, zone, one) for one in markets for name in nodes[HEAD].instance_types for zone in "ab"]
-    return requirements.rank(aws, cache, nodes, PreflightResult({HEAD: NodeTypeOfferings(tuple(pools), {})}), existing)
+    pools = [Offering(name, zone, one) for one in markets for name in nodes[HEAD_KEY].instance_types for zone in "ab"]
+    return requirements.rank(
+        aws, cache, nodes, PreflightResult({HEAD_KEY: NodeTypeOfferings(tuple(pools), {})}), existing
+    )
 
 
 def test_the_cheapest_that_fit_come_first_with_their_true_resources(cache):
     aws = account()
     nodes, problems = shortlist(aws, cache)
-    offered = ranked(aws, cache, nodes).by_type[HEAD]
+    offered = ranked(aws, cache, nodes).by_type[HEAD_KEY]
     assert problems == []
     assert [one.instance_type for one in offered.offerings[::2]] == ["m6a.xlarge", "m7a.xlarge", "c7i.2xlarge"]
     assert {name: found["CPU"] for name, found in offered.resources.items()} == {
@@ -97,7 +99,7 @@ def test_the_cheapest_that_fit_come_first_with_their_true_resources(cache):
 def test_spot_pools_go_by_their_own_price_and_on_demand_follows(cache):
     aws = account()
     nodes, _ = shortlist(aws, cache, node_config=SPOT, spot_fallback="on-demand")
-    offered = ranked(aws, cache, nodes, (Market.SPOT, Market.ON_DEMAND)).by_type[HEAD].offerings
+    offered = ranked(aws, cache, nodes, (Market.SPOT, Market.ON_DEMAND)).by_type[HEAD_KEY].offerings
     assert [(one.instance_type, one.zone, one.market.value) for one in offered[:4]] == [
         ("m7a.xlarge", "b", "spot"),
         ("m6a.xlarge", "a", "spot"),
@@ -115,7 +117,7 @@ def test_the_candidates_are_bounded():
 def test_without_prices_the_smallest_come_first(cache):
     aws = account(GetProducts=[error("AccessDeniedException")])
     nodes, (problem,) = shortlist(aws, cache)
-    first = INSTANCE_TYPES[ranked(aws, cache, nodes).by_type[HEAD].offerings[0].instance_type]
+    first = INSTANCE_TYPES[ranked(aws, cache, nodes).by_type[HEAD_KEY].offerings[0].instance_type]
     assert (problem.severity, problem.code) == ("warning", "price_unknown")
     assert (first["VCpuInfo"]["DefaultVCpus"], first["MemoryInfo"]["SizeInMiB"]) == (4, 16384)
 
@@ -123,7 +125,7 @@ def test_without_prices_the_smallest_come_first(cache):
 def test_the_image_decides_the_architecture(cache):
     aws = account(DescribeImages=[{"Images": [{"ImageId": "ami-1", "Architecture": "arm64"}]}])
     nodes, _ = shortlist(aws, cache, node_config={"ImageId": "ami-1"})
-    assert "m7g.xlarge" in nodes[HEAD].instance_types and "m7a.xlarge" not in nodes[HEAD].instance_types
+    assert "m7g.xlarge" in nodes[HEAD_KEY].instance_types and "m7a.xlarge" not in nodes[HEAD_KEY].instance_types
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def test_a_node_keeps_its_resources_when_its_type_is_no_longer_cheap(cache):
     head = Instance("i-1", Role.HEAD, "head", InstanceState.RUNNING, instance_type="r7i.8xlarge")
     nodes, _ = shortlist(aws, cache)
     result = ranked(aws, cache, nodes, existing=[head])
-    assert "r7i.8xlarge" not in {one.instance_type for one in result.by_type[HEAD].offerings}
+    assert "r7i.8xlarge" not in {one.instance_type for one in result.by_type[HEAD_KEY].offerings}
     assert (result.head_resources["CPU"], head_resources(result, head)["CPU"]) == (4, 32)
     assert head_resources(result, head, stated={"CPU": 1})["CPU"] == 32
     assert head_resources(result, head, stated=result.head_resources)["CPU"] == 4  # or its Ray would restart
