@@ -32,7 +32,7 @@ def describe(offering: Offering) -> str:
     return " ".join(filter(None, [offering.instance_type, offering.market, offering.zone and f"in {offering.zone}"]))
 
 
-def _cannot_launch(node_type: str, offering: Offering, refusal: LaunchRefused) -> str:
+def cannot_launch(node_type: str, offering: Offering, refusal: LaunchRefused) -> str:
     return f"Cannot launch {node_type} ({offering.instance_type} {offering.market}): {refusal.message.rstrip('.')}"
 
 
@@ -83,7 +83,7 @@ class UnavailableOfferings:
         refusals = [(each, found.refusal) for each in offerings if (found := self.backoff_for(node_type, each, now))]
         if refusals and all(refusal.fallback is Fallback.SMALLER for _, refusal in refusals):  # waiting lifts no quota
             offering, refusal = refusals[0]
-            return NoCapacity(f"{_cannot_launch(node_type, offering, refusal)}.", refusal.hint)
+            return NoCapacity(f"{cannot_launch(node_type, offering, refusal)}.", refusal.hint)
         return NoCapacity(self.explain(node_type, offerings, now, retries=False))
 
     def explain(self, node_type: str, offerings: Sequence[Offering], now: float, *, retries: bool = True) -> str:
@@ -98,7 +98,7 @@ class UnavailableOfferings:
         is_quota = all(backoff.refusal.fallback is Fallback.SMALLER for backoff in backoffs.values())
         if is_quota or soonest.refusal.fallback is Fallback.NONE:
             offering = next(each for each, backoff in backoffs.items() if backoff is soonest)
-            return f"{_cannot_launch(node_type, offering, soonest.refusal)}; {next_try}. {soonest.refusal.hint}".strip()
+            return f"{cannot_launch(node_type, offering, soonest.refusal)}; {next_try}. {soonest.refusal.hint}".strip()
         zones: dict[tuple[str, Market], dict[str, None]] = {}
         for offering in backoffs:
             zones.setdefault((offering.instance_type, offering.market), {})[offering.zone] = None

@@ -51,8 +51,10 @@ def show_error(error: MusterError) -> None:
     output.say(error.message, label="error:", color="red")
     for line in output.clean(error.detail).splitlines():
         output.say(line, label="  │", color="bright_black", wrap=False)
-    if error.hint:
-        output.say(error.hint, label="  fix:", color="cyan")
+    if fix := error.hint.replace(error.aftermath, "").strip():
+        output.say(fix, label="  fix:", color="cyan")
+    if error.aftermath and error.aftermath in error.hint:
+        output.say(error.aftermath, label="  now:", color="yellow")
 
 
 def _as_muster_error(error: Exception) -> MusterError:

@@ -19,7 +19,7 @@ from muster.errors import CloudRefused, ConnectFailure, MusterError, NoSuchClust
 from muster.model import Cost, Instance, InstanceState, MonitorHealth, NodeState, NodeStatus, Role, Status
 from muster.providers.base import total_price
 from muster.schemas.config import ClusterConfig
-from muster.updater.plan import Progress
+from muster.updater.plan import NodeReport, Progress
 
 
 def status(client: ClusterClient) -> Status:
@@ -85,8 +85,10 @@ class _StatusReader:
                     warning = "The head has just stopped answering. It may be shutting down or rebooting."
         self._answered_at = time.monotonic() if view else self._answered_at
         if view and view.live_status:
-            return from_monitor(view, self._listing)
-        return from_cloud(client.config, instances, view, warning, time.time())
+            found = from_monitor(view, self._listing)
+        else:
+            found = from_cloud(client.config, instances, view, warning, time.time())
+        return _with_failed_step(found, head, view.report) if head and view and view.report else found
 
     def close(self) -> None:
         if self._connection:
@@ -130,17 +132,14 @@ def from_cloud(
     config: ClusterConfig, instances: Sequence[Instance], view: HeadView | None, warning: str, now: float
 ) -> Status:
     """Build a status from the cloud's listing. No node counts as ready, since only the monitor knows that."""
-    head, report = pick_head(instances), view.report if view else None
-    last = view.monitor_status.status if view and view.monitor_status else None
-    failures = last.failures if last else ()
+    head = pick_head(instances)
     if head is None:
         warning = "The cluster has no head. `muster up` rebuilds it, and `muster down` ends it."
     elif head.is_stopped:
         warning = "The cluster is stopped; its disks still bill. `muster up` resumes it, and "
         warning += "`muster down --terminate` ends it."
-    elif report and report.step and report.progress is Progress.FAILED:
-        failures = (step_failure(head, report.step, report.step.started_at), *failures)
-        warning = f"A step has failed on the head. {failures[0].hint} `muster logs head` has all its output."
+    elif view and view.report and view.report.progress is Progress.FAILED and not view.monitor_status:
+        warning = ""  # the failed step is why there is no monitor
     elif view and view.monitor_status:
         warning = "The monitor is not running, so nothing is scaled. `muster monitor` shows its last output, and "
         warning += "`muster up --no-restart` starts it."
@@ -148,14 +147,15 @@ def from_cloud(
         warning = "The monitor has not started yet. If no `muster up` is running, run it."
     nodes = tuple(_node(config, instance, view) for instance in instances)
     prices = [node.price_per_hour for node in nodes if node.state is not NodeState.STOPPED]
+    last = view.monitor_status.status if view and view.monitor_status else None
     return Status(
         config.name,
         healthy=False,
         monitor=MonitorHealth(False, view.status_age_s if view else None, last.monitor.version if last else ""),
         nodes=nodes,
-        failures=failures,
+        failures=last.failures if last else (),
         cost=Cost(total_price(prices)),
-        warnings=(warning,),
+        warnings=(warning,) if warning else (),
         region=config.provider.region,
         time=now,
         jobs=view.queue.listing() if view and view.queue else (),
@@ -192,6 +192,18 @@ def _node(config: ClusterConfig, instance: Instance, view: HeadView | None) -> N
     node_type = config.node_types.get(instance.node_type)
     price = node_type.price_per_hour if node_type and node_type.price_per_hour is not None else instance.price_per_hour
     return node_status(instance, state, reason, since=instance.launched_at, price_per_hour=price)
+
+
+def _with_failed_step(status: Status, head: Instance, report: NodeReport) -> Status:
+    """Put a step that has failed on the head first, with its output, in place of the monitor's mention of it."""
+    if report.progress is not Progress.FAILED or report.step is None:
+        return status
+    failure = step_failure(head, report.step, report.step.started_at)
+    is_ready = any(node.id == head.id and node.state in (NodeState.READY, NodeState.IDLE) for node in status.nodes)
+    kept = ", so it is still on its old setup" if is_ready else ""
+    warning = f"A step has failed on the head{kept}. {failure.hint} `muster logs head` has all its output."
+    others = [each for each in status.warnings if failure.message not in each]
+    return dataclasses.replace(status, warnings=(warning, *others), failures=(failure, *status.failures))
 
 
 def _with_warning(status: Status, warning: str) -> Status:

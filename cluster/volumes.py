@@ -36,7 +36,7 @@ def remove_volume(wanted: str, region: str | None, *, confirm: Confirm = agree, 
         raise UsageError(f"Several volumes have the name {wanted}.", hint, code="volume_ambiguous")
     volume = matches[0]
     if volume.instance and not volume.releasing:
-        raise volume.in_use_error()
+        raise volume.in_use_error(store.region)
     change = Change("remove", f"the {volume.describe()}; all its data will be lost")
     if not confirm(Question(f"Delete the volume {volume.name}?", changes=(change,))):
         raise Declined
@@ -52,5 +52,5 @@ def describe_kept(config: ClusterConfig) -> list[str]:
     try:
         listed = provider_type(config).volume_store(config).list_volumes()
     except CloudRefused:  # the cluster has ended all the same
-        return [f"any volume that was made ({', '.join(wanted)}), until `muster volume rm`"]
+        return [f"any volume that was made ({', '.join(wanted)}); `muster volume ls` lists them"]
     return [volume.describe_bill(config.provider.region) for volume in listed if volume.name in wanted]

@@ -15,6 +15,7 @@ class MusterError(Exception):
 
     code = "failed"
     exit_code = 1
+    aftermath = ""  # the end of `hint`, if that says how things have been left
 
     def __init__(self, message: str, hint: str = "", *, code: str | None = None, detail: str = "") -> None:
         super().__init__(message)
@@ -28,6 +29,9 @@ class MusterError(Exception):
     def with_hint(self) -> str:
         """The cause and the fix as one text."""
         return f"{self.message} {self.hint}".strip()
+
+    def add_aftermath(self, text: str) -> None:
+        self.hint, self.aftermath = f"{self.hint}\n{text}".strip(), f"{self.aftermath}\n{text}".strip()
 
 
 class UsageError(MusterError):

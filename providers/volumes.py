@@ -35,17 +35,17 @@ class Volume:
     def describe_bill(self, region: str) -> str:
         return f"the {self.describe()}, until `muster volume rm {self.name} --region {region}`"
 
-    def describe_holder(self) -> tuple[str, str]:
+    def describe_holder(self, region: str) -> tuple[str, str]:
         """Return what it is attached to, and how to free it."""
         if self.cluster:
             return (
                 f"the cluster {self.cluster} ({self.instance})",
-                f"`muster down {self.cluster} --terminate` frees it.",
+                f"`muster down {self.cluster} --terminate --region {region}` frees it.",
             )
         return self.instance, "Unmount it there, and detach it."
 
-    def in_use_error(self) -> MusterError:
-        holder, fix = self.describe_holder()
+    def in_use_error(self, region: str) -> MusterError:
+        holder, fix = self.describe_holder(region)
         return MusterError(f"The volume {self.name} is in use by {holder}.", fix, code="volume_in_use")
 
 

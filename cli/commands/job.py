@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -53,7 +54,7 @@ def submit(file: ClusterFile, command: tuple[str, ...], wait: bool, as_json: boo
     queued = cluster.submit_job(options.shell_command(command), **flags)
     if wait:
         output.say(f"Submitted job {queued.id}.")
-        with _job_goes_on():
+        with _job_goes_on(queued.id):
             ended = cluster.job_logs(queued.id, terminal.write_stderr if as_json else terminal.write_stdout)
         _exit_as(ended, as_json)
     elif as_json:
@@ -79,7 +80,7 @@ def ls(file: ClusterFile, everything: bool, as_json: bool) -> None:
         if listed.older and not everything:
             output.say(f"--all lists {listed.older:,} more.")
     else:
-        output.say("The cluster has no jobs. `muster job submit` queues one.")
+        output.say("The cluster has no jobs. `muster job submit -- COMMAND` queues one.")
 
 
 @job.command("logs", epilog=_example("logs cluster.yaml 1"))
@@ -89,7 +90,7 @@ def ls(file: ClusterFile, everything: bool, as_json: bool) -> None:
 @options.logging_options
 def logs(file: ClusterFile, wanted: str, follow: bool) -> None:
     """Print the output of JOB, an id or a name, from all its attempts and nodes."""
-    with _job_goes_on():
+    with _job_goes_on(wanted):
         found = open_cluster(file).job_logs(wanted, terminal.write_stdout, follow=follow)
     output.say(_describe(found))
 
@@ -105,7 +106,7 @@ def wait(file: ClusterFile, wanted: str, timeout: float | None, as_json: bool) -
 
     That is 124 after its timeout, 143 if it was cancelled, and 1 if it failed without a code.
     """
-    with _job_goes_on():
+    with _job_goes_on(wanted):
         ended = open_cluster(file).wait_for_job(wanted, timeout_s=timeout)
     _exit_as(ended, as_json)
 
@@ -125,11 +126,11 @@ def cancel(file: ClusterFile, wanted: str, keep_cluster: bool, as_json: bool) ->
 
 
 @contextlib.contextmanager
-def _job_goes_on() -> Iterator[None]:
+def _job_goes_on(wanted: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        output.say("The job goes on. `muster job cancel` ends it.")
+        output.say(f"The job goes on. `muster job cancel {shlex.quote(wanted)}` ends it.")
         raise
 
 

@@ -66,8 +66,9 @@ def _redraw(statuses: Iterator[Status]) -> None:
         with Live(console=output.console(), screen=True, auto_refresh=False) as live:
             for latest in itertools.chain([latest], statuses):  # noqa: B020 - the last one is wanted below
                 live.update(Group(_view(latest), dim("\nCtrl-C to leave")), refresh=True)
-    finally:
+    except KeyboardInterrupt:  # after an error, the last status is no longer true
         output.show(_view(latest))
+        raise
 
 
 def _print_changes(statuses: Iterator[Status]) -> None:

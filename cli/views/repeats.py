@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from muster.model import Failure, NodeState, Status, WaitReason
+from muster.model import Failure, NodeState, NodeStatus, Status, WaitReason
 
 RESOLVES_ITSELF = (WaitReason.FITS, WaitReason.STARTING)
 
@@ -13,11 +13,8 @@ def without_repeats(status: Status) -> Status:
     """Leave each cause where it first appears: in a warning, else beside the work that waits for it."""
     said = " ".join(status.warnings)
     failures = tuple(failure for failure in status.failures if not _is_explained(failure, status))
-    failed = {failure.node for failure in failures[:1] if failure.command}  # the latest failure is always shown
     nodes = tuple(
-        replace(node, reason="")
-        if node.reason in said or (node.state is NodeState.FAILED and node.id in failed)
-        else node
+        replace(node, reason="") if node.reason in said or (failures and _is_about(failures[0], node)) else node
         for node in status.nodes
     )
     demands = []
@@ -29,6 +26,12 @@ def without_repeats(status: Status) -> Status:
     quoted = f" ({failures[0].message})" if failures else ""
     warnings = tuple(warning.replace(quoted, "") for warning in status.warnings)
     return replace(status, nodes=nodes, demands=tuple(demands), failures=failures, warnings=warnings)
+
+
+def _is_about(failure: Failure, node: NodeStatus) -> bool:
+    """Say whether a node's reason is this failed step. The latest failure is always shown, with its output."""
+    is_cause = node.state is NodeState.FAILED or failure.message in node.reason
+    return bool(failure.command) and failure.node == node.id and is_cause
 
 
 def _is_explained(failure: Failure, status: Status) -> bool:

@@ -67,13 +67,16 @@ def status_view(status: Status, now: float, screen: Console, *, verbose: bool = 
 def _sections(status: Status, now: float, limits: SectionLimits, verbose: bool) -> RenderableType:
     status = status if verbose else without_repeats(status)
     nodes = node_lines(status.nodes, now, max_rows=limits.nodes, groups=limits.node_groups, verbose=verbose)
+    waiting = demand_section(status.demands, None if verbose else limits.demands)
+    needs_user = any(demand.reason_code not in RESOLVES_ITSELF for demand in status.demands)
     return stacked(
         [
             [facts(_headline(status)), *_warnings(status)],
+            waiting if needs_user else [],
             [heading("Nodes", joined([readiness(status.nodes, status.missing), _held(status)]).plain), *nodes],
             _usage(status, limits.resources, verbose),
             jobs_section(status.jobs, now, None if verbose else limits.jobs),
-            demand_section(status.demands, None if verbose else limits.demands),
+            [] if needs_user else waiting,
             _failures(status.failures, now, limits.failures, verbose),
             _monitor(status) if verbose else [],
         ]

@@ -76,7 +76,9 @@ class _Follower:
                 break
             if time.monotonic() >= self._deadline:
                 why = f": {job.reason.rstrip('.')}" if job.reason else ""
-                raise NotReady(f"Job {job.id} is still {job.state}{why}.", "`muster job wait` waits for its end.")
+                raise NotReady(
+                    f"Job {job.id} is still {job.state}{why}.", f"`muster job wait {job.id}` waits for its end."
+                )
             if not found.pieces:
                 job = self._look(transport)
         if output:

@@ -99,7 +99,8 @@ def _list_within_limits(root: str, workdir: str) -> list[_Entry]:
 def _too_large(message: str, shares: Counter[bytes]) -> UsageError:
     largest = [os.fsdecode(name) for name, share in shares.most_common(3) if share >= shares.total() / 20]
     which = f" (most of it is in {', '.join(largest)})" if largest else ""
-    hint = f"List what the job does not need in .gitignore{which}. Send data with file_mounts or `muster rsync-up`."
+    hint = f"List what the job does not need in .gitignore{which}. "
+    hint += "Send data with file_mounts or `muster rsync-up SOURCE TARGET`."
     return UsageError(message, hint, code="workdir_too_large")
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from muster.autoscaler.monitor.calls import backoff_s
 from muster.autoscaler.provisioner import LaunchRequest, Provisioner
 from muster.autoscaler.terminator import TeardownAction, Terminator
-from muster.autoscaler.unavailable import NoCapacity, describe
+from muster.autoscaler.unavailable import NoCapacity, cannot_launch, describe
 from muster.cluster.client import ClusterClient
 from muster.cluster.head.connection import Deadline
 from muster.concurrency import in_background, outcome
@@ -113,9 +113,11 @@ class Launcher:
                 got += instances
             except LaunchRefused as refusal:
                 if refusal.fallback is Fallback.NONE:
+                    refusal.message = cannot_launch(node_type, offering, refusal) + "."
                     raise
                 provisioner.refused(request, refusal, now)
-                self._client.report(Note(f"{describe(offering)} was refused: {refusal.cloud_code}", warning=True))
+                if role is Role.WORKER or provisioner.next_offering(node_type, now, role):  # or else it is the error
+                    self._client.report(Note(f"{describe(offering)} was refused: {refusal.cloud_code}", warning=True))
         return got
 
     def terminate(self, instances: Sequence[Instance]) -> None:

@@ -110,7 +110,7 @@ def after_failure(
     nothing_to_keep = not record.before and (not record.launched or error.code == "head_lost")
     if record.touched and nothing_to_keep:
         if roll_back(client, record):
-            error.hint = f"{error.hint}\nNothing is running.".strip()
+            error.add_aftermath("Nothing is running.")
             return
     elif record.owns_head and not keep_workers:
         with contextlib.suppress(MusterError):  # the first error is the one to tell
@@ -119,9 +119,11 @@ def after_failure(
         ended = [*teardown.terminated, *teardown.stopped]
         released = f"Released {count(len(ended), 'worker')}. " if ended else ""
         advice = END if error.code == "step_failed" else CARRY_ON_OR_END  # its hint has named `muster up`
-        error.hint = f"{error.hint}\n{released}{what_runs(client, record, prices, ended, advice)}".strip()
+        error.add_aftermath(released + what_runs(client, record, prices, ended, advice))
     if keep_workers and isinstance(error, StepFailed):
-        error.hint += f"\nThe monitor replaces workers that fail, and pauses after {SETUP_FAILURES_IN_A_ROW} in a row."
+        error.add_aftermath(
+            f"The monitor replaces workers that fail, and pauses after {SETUP_FAILURES_IN_A_ROW} in a row."
+        )
 
 
 def what_runs(

@@ -118,9 +118,10 @@ def _problems(config: ClusterConfig, listed: Sequence[Volume], head: Instance | 
         first = next(iter(found.values()))
         if len(ids := [other.id for other in listed if other.name == mount.name]) > 1:
             message = f"several volumes have the name {mount.name}: {', '.join(ids)}"
-            yield _error(config, "volume_ambiguous", message, "Rename one, or run `muster volume rm ID`.")
+            fix = f"Rename one, or delete one with `muster volume rm ID --region {config.provider.region}`."
+            yield _error(config, "volume_ambiguous", message, fix)
         elif volume.instance and volume.cluster != config.name and not volume.releasing:
-            holder, fix = volume.describe_holder()
+            holder, fix = volume.describe_holder(config.provider.region)
             message = f"the volume {mount.name} is in use by {holder}"
             yield _error(config, "volume_in_use", message, f"{fix} Or give this volume another name.")
         elif volume.zone != first.zone:

@@ -26,7 +26,6 @@ USD_PER_GB_MONTH = {"gp3": 0.08, "gp2": 0.10, "st1": 0.045, "sc1": 0.015, "stand
 _DEVICES = tuple(f"/dev/sd{letter}" for letter in "ponmlkjihgf")  # from the end: images map their own from the front
 _GONE = ("deleting", "deleted")
 _KEY_HINT = "If its KMS key is a customer-managed one, check that the key is enabled and that its policy admits you."
-_FAILED_HINT = f"{_KEY_HINT} `muster volume rm` deletes a volume that has failed."
 
 
 class EbsVolumes:
@@ -54,7 +53,10 @@ class EbsVolumes:
                 return to_volume(rows[0], {})
             if rows and rows[0]["State"] != "creating":
                 break
-        raise CloudRefused(f"EC2 could not make the volume {mount.name}.", _FAILED_HINT)
+        raise CloudRefused(f"EC2 could not make the volume {mount.name}.", self._failed_hint(mount.name))
+
+    def _failed_hint(self, name: str) -> str:
+        return f"{_KEY_HINT} If a failed volume is left, `muster volume rm {name} --region {self.region}` deletes it."
 
     def attach(self, volume: Volume, head: Instance, waiting: Callable[[str], None]) -> str:
         row = self._once_free(volume, waiting, unless_on=head.id)
@@ -65,7 +67,7 @@ class EbsVolumes:
         for _ in attempts(ATTACH_S):
             attachment = _attachment(row)
             if attachment and attachment["InstanceId"] != head.id:
-                raise to_volume(row, self._holders([row])).in_use_error()
+                raise to_volume(row, self._holders([row])).in_use_error(self.region)
             if attachment.get("State") == "attached":
                 return find_device(volume.id, attachment["Device"])
             row = self._current(volume)
@@ -102,11 +104,13 @@ class EbsVolumes:
             if row["State"] == "available" or (holder == unless_on and _attachment(row)["State"] != "detaching"):
                 return row
             if row["State"] == "error":
-                raise CloudRefused(f"EC2 reports that the volume {volume.name} has failed.", _FAILED_HINT)
+                raise CloudRefused(
+                    f"EC2 reports that the volume {volume.name} has failed.", self._failed_hint(volume.name)
+                )
             if holder and tried > 5:  # by now, a listing shows an instance that was just terminated as ending
                 current = to_volume(row, self._holders([row]))
                 if not current.releasing:
-                    raise current.in_use_error()
+                    raise current.in_use_error(self.region)
             if holder and not tried:
                 waiting(f"{holder} to release the volume {volume.name}")
         raise NotReady(f"The volume {volume.name} is still not available.", "Run the command again later.")

@@ -6,10 +6,12 @@ import time
 
 import pytest
 
+from muster.cli import output
 from muster.cluster import inventory
 from muster.cluster.api import Cluster
 from muster.cluster.client import ClusterClient
 from muster.cluster.results import DownResult, Question, UpOptions
+from muster.errors import NoSuchCluster
 from muster.model import NodeRows, Note, Transfer
 from muster.providers.base import BakedImage
 from muster.schemas.config import ClusterConfig, ProviderConfig
@@ -137,6 +139,17 @@ def test_watch_through_a_pipe_prints_changes(muster, cluster):
     assert muster("status", "c.yaml", "--watch").stdout.count("Nodes") == 2
     lines = muster("status", "c.yaml", "--watch", "--json").stdout.splitlines()
     assert [json.loads(line)["healthy"] for line in lines] == [True, True, False]
+
+
+def test_a_watch_of_a_cluster_that_ends_leaves_no_healthy_screen(muster, cluster, monkeypatch):
+    def ending():
+        yield cluster.current
+        raise NoSuchCluster("Cluster demo has ended.")
+
+    cluster.watch_status = ending
+    monkeypatch.setattr(output, "can_redraw", lambda stream: True)
+    result = muster("status", "c.yaml", "--watch", color=True)
+    assert (result.exit_code, result.stdout.count("healthy")) == (5, 1)
 
 
 def test_a_refused_down_exits_3_and_repeats_its_flags(muster, monkeypatch):

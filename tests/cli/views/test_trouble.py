@@ -6,9 +6,10 @@ import io
 import pytest
 from rich.console import Console
 
+from muster.cli.failures import show_error
 from muster.cli.views.status import status_view
 from muster.cluster.status import watch_status
-from muster.errors import CloudRefused, MusterError, NoSuchCluster, StepFailed
+from muster.errors import CloudRefused, Fallback, LaunchRefused, MusterError, NoSuchCluster, StepFailed
 from muster.model import Market
 from muster.schemas.config import Commands, Step
 from tests.fake.configs import START, cluster, kind
@@ -89,16 +90,49 @@ def test_a_stopped_cluster_is_not_called_unhealthy(laptop):
     assert next(screens(laptop, config)).startswith("fake stopped · nowhere-1 ! ")
 
 
-def test_a_step_that_fails_on_the_head_is_not_blamed_on_the_monitor(laptop):
+@pytest.mark.parametrize("has_monitor", [False, True])
+def test_a_step_that_fails_on_the_head_is_not_blamed_on_the_monitor(laptop, has_monitor):
+    laptop.sim.monitor_is_broken = not has_monitor
     config = dataclasses.replace(SPOT, head_commands=Commands(setup=(Step("false"),), start=START))
     with pytest.raises(StepFailed) as raised:
         laptop.up(config)
     assert raised.value.hint.count("`muster up`") == 1 and "Released 1 worker." in raised.value.hint
-    laptop.sim.monitor_is_broken = True
     laptop.sim.run(30)
     shown = next(screens(laptop, config))
     assert (shown.count("false"), shown.count("`muster up`"), "monitor" in shown) == (1, 1, False)
     assert "exited with code 1" in shown and "`muster logs head`" in shown
+
+
+def test_a_failed_update_of_the_head_is_told_with_its_output(laptop):
+    laptop.up(SPOT)
+    config = dataclasses.replace(SPOT, head_commands=Commands(setup=(Step("false"),), start=START))
+    with pytest.raises(StepFailed):
+        laptop.up(config)
+    laptop.sim.run(10)
+    shown = next(screens(laptop, config))
+    assert (shown.count("exited with code 1"), shown.count("old setup"), shown.count("`muster up`")) == (1, 1, 1)
+
+
+def test_work_that_no_type_fits_comes_before_the_nodes(laptop):
+    laptop.up(SPOT)
+    laptop.sim.engine.submit(1, GPU=1)
+    laptop.sim.run(10)
+    shown = next(screens(laptop, SPOT))
+    assert shown.index("no_node_type") < shown.index("Nodes")
+
+
+def test_a_head_over_the_quota_is_one_error_and_what_runs_is_not_called_a_fix(laptop, capsys):
+    refusal = LaunchRefused("Over the quota.", "Ask for more.", fallback=Fallback.SMALLER, cloud_code="Limit")
+    laptop.sim.cloud.errors["launch"].append(refusal)
+    with pytest.raises(CloudRefused) as raised:
+        laptop.up(SPOT)
+    show_error(raised.value)
+    assert laptop.warnings() == [] and raised.value.hint == "Ask for more.\nNothing is running."
+    assert capsys.readouterr().err.splitlines() == [
+        "error: Cannot launch head (small on-demand): Over the quota.",
+        "  fix: Ask for more.",
+        "  now: Nothing is running.",
+    ]
 
 
 def test_a_worker_that_is_replaced_is_not_said_to_resume(laptop):
