@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from tests.e2e.daily import FETCH, PLAIN, QUICK, Project, Terminal, mark
-from tests.e2e.harness import MUSTER, wait_for
+from tests.e2e.harness import MONITOR_LOG, MUSTER, wait_for
+from tests.e2e.plain import soon
+from tests.e2e.test_ray_recovery import COUNT
 
 SESSION = "readlink /tmp/ray/session_latest"
 
@@ -60,6 +62,27 @@ def test_an_edited_file_shows_inside_and_ray_runs_on(project):
     project.write("one.txt", "edited")
     assert "restart Ray" not in project.up().said
     assert (inside(project, "cat conf/one.txt"), inside(project, SESSION)) == (["edited"] * 2, session)
+
+
+def test_an_actor_outlives_the_heads_crash_and_reboot(project):
+    def count():
+        return int(project.run("exec", "python -", input=COUNT).stdout.rpartition("count ")[2].split()[0])
+
+    def is_back():
+        return project.on(project.head, "[ ! -e /tmp/same-boot ] && pgrep -x raylet") and is_healthy()
+
+    def is_healthy():
+        return project.run("status", check=False).returncode == 0
+
+    assert count() == 1
+    project.on(project.head, "sudo kill -9 $(pgrep -x gcs_server)")
+    soon(lambda: "Ray is running on the head again" in project.on(project.head, f"cat {MONITOR_LOG}"), "the restart")
+    assert count() == 2
+
+    project.on(project.head, "touch /tmp/same-boot")
+    project.cloud.client("ec2").reboot_instances(InstanceIds=[project.head])
+    soon(is_back, "Ray after the reboot")
+    assert count() == 3
 
 
 def test_a_wrong_image_costs_nothing(project, monkeypatch):

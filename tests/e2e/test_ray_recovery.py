@@ -10,7 +10,7 @@ import ray
 
 ray.init(namespace="kept")
 
-@ray.remote(num_cpus=1)
+@ray.remote(num_cpus=1, label_selector={"ray.io/node-group": "!head"})
 class Counter:
     count = 0
 
