@@ -13,6 +13,7 @@ from muster.autoscaler.planner.shapes import GPU, UNIT, Amounts, could_hold, cov
 from muster.engines.snapshot import Needs
 
 CHEAPER_SHARE = 0.6  # a smaller saving would be lost to the new nodes' start-up
+FAR_CHEAPER_SHARE = 0.4
 MOST_NEIGHBOURS = 20  # the nodes that are tried for room, for each node
 
 _INCIDENTAL = ("node:", "accelerator_type:", "object_store_memory")
@@ -22,7 +23,8 @@ class Waste(Enum):
     """Why a worker costs more than its work is worth."""
 
     IDLE = "idle"  # and a cheaper type can do the same kind of work
-    OVERSIZED = "oversized"  # a much cheaper type could hold all of its work
+    OVERSIZED = "oversized"  # a cheaper type could hold all of its work
+    FAR_OVERSIZED = "far_oversized"  # a far cheaper one could
     SURPLUS = "surplus"  # its work fits in the free room of a node that costs no more
 
 
@@ -55,7 +57,8 @@ def find_candidates(policy: Policy, nodes: Sequence[Node]) -> list[WastefulNode]
         least, smaller = next(fitting, (price, None))
         if smaller and least < CHEAPER_SHARE * price and len(workers) < policy.max_workers and is_movable(node):
             reason = f"it costs ${price:.2f} an hour, and its work would fit on {smaller.name} for ${least:.2f}"
-            found.append(WastefulNode(node, Waste.OVERSIZED, price - least, reason))
+            waste = Waste.FAR_OVERSIZED if least < FAR_CHEAPER_SHARE * price else Waste.OVERSIZED
+            found.append(WastefulNode(node, waste, price - least, reason))
         else:
             others.append(node)
     found += (each for each in _surplus(others, types) if has_slot[each.node.node_type])
@@ -66,6 +69,11 @@ def is_movable(node: Node) -> bool:
     """Say whether a node holds no placement group, no object, and no work that is pinned to it."""
     pins = (name for name in node.total if name.startswith(("node:", "object_store_memory")))
     return not node.placement_groups and all(node.available.get(name, 0) >= node.total[name] for name in pins)
+
+
+def used_by_work(node: Node) -> Amounts:
+    """Return what a node's tasks and actors asked for, without the objects that come and go as they run."""
+    return tuple((name, amount) for name, amount in _used(node) if not name.startswith(_INCIDENTAL))
 
 
 def can_do_without(policy: Policy, nodes: Sequence[Node], needs: Needs, node: Node) -> bool:

@@ -12,10 +12,15 @@ from benchmarks.planner import ray_request
 from benchmarks.replay.engine import JOIN_S, Cluster, ReplayEngine
 from benchmarks.replay.trace import floor_per_hour
 from muster.autoscaler.monitor.calls import Callee
-from muster.autoscaler.monitor.controllers.consolidation import PATIENCE_S, REVIEW_PERIOD_S, SURPLUS_PATIENCE_S
+from muster.autoscaler.monitor.controllers.consolidation import (
+    IDLE_REGRET_FACTOR,
+    PATIENCE_S,
+    REGRET_FACTOR,
+    REVIEW_PERIOD_S,
+)
 from muster.autoscaler.monitor.phases import WorkerPhase
 from muster.autoscaler.monitor.status import StatusBuilder
-from muster.autoscaler.planner.consolidation import find_candidates
+from muster.autoscaler.planner.consolidation import Waste, find_candidates
 from muster.autoscaler.planner.model import Node
 from muster.autoscaler.planner.policy import policy_for
 from muster.model import InstanceState
@@ -28,7 +33,11 @@ STALLED_AFTER_S = 3600.0
 RAY_PERIOD_S = 5.0  # of its autoscaler's loop
 
 # While nothing happens the clock skips ahead. After an event, it stops where the monitor may act.
-_PATIENCES_S = (PATIENCE_S, 2 * PATIENCE_S, 4 * PATIENCE_S, 8 * PATIENCE_S, SURPLUS_PATIENCE_S)
+_PATIENCES_S = {
+    *PATIENCE_S.values(),
+    *(PATIENCE_S[Waste.IDLE] * IDLE_REGRET_FACTOR**regrets for regrets in (1, 2, 3)),
+    *(PATIENCE_S[Waste.FAR_OVERSIZED] * REGRET_FACTOR**regrets for regrets in (1, 2, 3)),
+}
 _REVIEWS_S = (REVIEW_PERIOD_S, *(each + late for each in _PATIENCES_S for late in (0, REVIEW_PERIOD_S)))
 _LOOKS_WITH_DEMAND_S = (1, 2, 3, 4)
 

@@ -26,7 +26,7 @@ def test_consolidation_keeps_a_long_small_task_off_a_large_node():
     on, off = (by_muster(CONFIG, tasks, "oldest", consolidation=value) for value in (True, False))
     assert (on.nodes, off.nodes) == (2, 1)
     assert off.usd == pytest.approx(16.288 * (600 + 1800 + 300) / 3600, rel=0.01)
-    assert on.usd == pytest.approx((16.288 * (120 + 300 + 35) + 1.006 * (120 + 1800 + 300)) / 3600, rel=0.02)
+    assert on.usd == pytest.approx((16.288 * (120 + 300 + 15) + 1.006 * (120 + 1800 + 300)) / 3600, rel=0.02)
     assert by_ray(CONFIG, tasks, "oldest").usd == pytest.approx(off.usd, rel=0.01)
 
 

@@ -15,17 +15,26 @@ from muster.autoscaler.monitor.phases import WorkerPhase
 from muster.autoscaler.monitor.scaling import ScalingDecision
 from muster.autoscaler.monitor.state import ClusterState
 from muster.autoscaler.monitor.worker import DisruptionReason, Worker
-from muster.autoscaler.planner.consolidation import Waste, can_do_without, find_candidates, is_movable
+from muster.autoscaler.planner.consolidation import Waste, can_do_without, find_candidates, is_movable, used_by_work
 from muster.autoscaler.planner.model import Launch, Node
+from muster.autoscaler.planner.work_age import WorkAge
 from muster.engines.base import Engine
 from muster.engines.snapshot import Needs
 from muster.model import BusyReason, Market
 
 REVIEW_PERIOD_S = 5.0
-PATIENCE_S = 30.0  # how long a worker must have been wasteful
-SURPLUS_PATIENCE_S = 300.0  # room in other nodes comes and goes with every task
-REGRET_WITHIN_S = 300.0  # buying a type this soon after closing one doubles the patience with that type,
-REGRET_LASTS_S = 3600.0  # for this long
+PATIENCE_S = {  # how long a worker must have been wasteful
+    Waste.IDLE: 10.0,  # any small task that lands on it now would hold it for its whole run
+    Waste.FAR_OVERSIZED: 30.0,
+    Waste.SURPLUS: 300.0,  # room in other nodes comes and goes with every task
+    Waste.OVERSIZED: 600.0,  # a few short tasks cost less here than a new node's start-up and idle time
+}
+LONG_RUNNING_S = 600.0  # work this old will likely outlast new tasks, which then use its node's room for nothing
+LONG_RUNNING_PATIENCE_S = 4 * 3600.0  # not for ever, as a stream of alike tasks can look like one long task
+REGRET_WITHIN_S = 300.0  # buying a type this soon after closing one multiplies the patience with that type,
+REGRET_LASTS_S = 3600.0  # for this long,
+REGRET_FACTOR, IDLE_REGRET_FACTOR = 2.0, 3.0  # by this much
+RECHECK_S = 30.0  # for a worker that turned out to be needed
 MOST_CLOSED_SHARE = 0.5  # of the workers
 CHECKS_A_REVIEW = 5  # each costs a plan
 ACTORS_FRESH_S = 2.0
@@ -34,6 +43,7 @@ ACTORS_PERIOD_S = 30.0  # while only nodes with actors are wasteful
 SPOT_TRY_PERIOD_S = 600.0
 SPOT_TRY_LASTS_S = 60.0  # one try goes through the type's pools
 SPOT_PROOF_LASTS_S = 300.0  # from when a new spot node joins
+SPOT_HANDOVER_S = 30.0  # from then too, until the stand-in has been closed
 
 _CLOSED = (DisruptionReason.CONSOLIDATED, DisruptionReason.SPOT_IS_BACK)
 
@@ -62,9 +72,10 @@ class ConsolidationController:
         self._close, self._release = close, release
         self._asking = RepeatedCall(io.calls, io.clock, Callee.ENGINE)
         self._actor_nodes: frozenset[str] = frozenset()
-        self._actors_at = self._reviewed_at = float("-inf")
-        self._wasteful_since: dict[tuple[str, Waste], float] = {}
+        self._actors_at = self._reviewed_at = self._observed_at = float("-inf")
+        self._wasteful_since: dict[tuple[str, bool], float] = {}  # by id, and whether it is idle
         self._history: dict[str, _TypeHistory] = {}
+        self._work_ages: dict[str, WorkAge] = {}
         self._nodes: Sequence[Node] = ()
         self._checks_left = 0
 
@@ -75,6 +86,7 @@ class ConsolidationController:
             history = self._history_of(launch.node_type)
             if state.now - history.closed_at < REGRET_WITHIN_S:
                 history.closed_at, history.regrets = float("-inf"), [*history.regrets[-7:], state.now]
+        self._observe_work(decision.nodes if state.spec.config.consolidation else ())
         is_due = state.now - self._reviewed_at >= REVIEW_PERIOD_S or self._actors_at > self._reviewed_at
         if not is_due or not state.desired.engine.has_scheduler or state.checkpoint.closing:
             return
@@ -91,25 +103,43 @@ class ConsolidationController:
         return any(request.node_type == node_type for request in state.checkpoint.launches.values()) or any(
             worker.node_type == node_type and worker.instance.market is Market.SPOT and worker.seen.found_at >= tried_at
             for worker in state.workers.values()
-            if worker.phase is not WorkerPhase.READY or state.now - worker.since < PATIENCE_S
+            if worker.phase is not WorkerPhase.READY or state.now - worker.since < SPOT_HANDOVER_S
         )
+
+    def _observe_work(self, nodes: Sequence[Node]) -> None:
+        """Follow the usage on every pass, since changes that are seen together cannot be told apart."""
+        now, known = self._state.now, self._work_ages
+        self._work_ages = {node.id: known.get(node.id) or WorkAge() for node in nodes}
+        for node in nodes:
+            if node.id not in known or now - node.unchanged_s >= self._observed_at:
+                self._work_ages[node.id].observe(used_by_work(node), now)
+        self._observed_at = now
+
+    def _patience_s(self, node: Node, waste: Waste) -> float:
+        now = self._state.now
+        regrets = sum(now - regret < REGRET_LASTS_S for regret in self._history_of(node.node_type).regrets)
+        if waste is Waste.IDLE:
+            return PATIENCE_S[waste] * IDLE_REGRET_FACTOR**regrets
+        is_long_running = self._work_ages[node.id].oldest_s(now) >= LONG_RUNNING_S
+        return max(PATIENCE_S[waste] * REGRET_FACTOR**regrets, LONG_RUNNING_PATIENCE_S if is_long_running else 0.0)
 
     def _consolidate(self, decision: ScalingDecision) -> None:
         state, before = self._state, self._wasteful_since
         candidates = find_candidates(decision.policy, self._nodes) if state.spec.config.consolidation else []
-        keys = [(each.node.id, each.waste) for each in candidates]
+        keys = [(each.node.id, each.waste is Waste.IDLE) for each in candidates]
         self._wasteful_since = since = {key: before.get(key, state.now) for key in keys}
         for key, candidate in zip(keys, candidates, strict=True):
             node, is_idle = candidate.node, candidate.waste is Waste.IDLE
             worker, history = state.workers[node.id], self._history_of(node.node_type)
-            patience_s = SURPLUS_PATIENCE_S if candidate.waste is Waste.SURPLUS else PATIENCE_S
-            patience_s *= 2 ** sum(state.now - regret < REGRET_LASTS_S for regret in history.regrets)
+            patience_s = self._patience_s(node, candidate.waste)
             if (node.idle_s if is_idle else state.now - since[key]) < patience_s or since[key] > state.now:
+                continue
+            if is_idle and self.is_being_replaced(node.node_type):
                 continue
             if not (self._is_plain(worker) and (is_idle or self._may_close(worker)) and self._checks_left):
                 continue
             if not self._claim(decision, node):
-                since[key] = state.now + PATIENCE_S  # so that the others get their check
+                since[key] = state.now + RECHECK_S  # so that the others get their check
             elif is_idle:
                 self._release(worker, candidate.reason)
                 history.closed_at = state.now

@@ -5,14 +5,16 @@ from dataclasses import replace
 import pytest
 
 from muster.autoscaler.monitor.controllers import consolidation
-from muster.autoscaler.monitor.controllers.consolidation import PATIENCE_S, SURPLUS_PATIENCE_S
+from muster.autoscaler.monitor.controllers.consolidation import LONG_RUNNING_S, PATIENCE_S
+from muster.autoscaler.planner.consolidation import Waste
 from muster.engines.snapshot import Demand, Shape
 from muster.errors import EngineDown
 from muster.model import Market, NodeState
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import running
 
-LONG_S = 2 * PATIENCE_S + 20
+STRANDED_S = PATIENCE_S[Waste.FAR_OVERSIZED]
+LONG_S = 2 * STRANDED_S + 20
 SMALL = kind("small", idle_timeout_s=600)
 LARGE = kind("large", "large", idle_timeout_s=600)
 
@@ -37,7 +39,7 @@ def closed(sim):
 
 def test_a_stranded_worker_takes_no_new_work_and_goes_when_it_is_empty():
     sim, large = stranded(runs_s=120)
-    assert PATIENCE_S <= sim.until(lambda: closed(sim) == [large]) <= PATIENCE_S + 15
+    assert STRANDED_S <= sim.until(lambda: closed(sim) == [large]) <= STRANDED_S + 15
     assert "costs $0.50 an hour, and its work would fit on small for $0.10" in sim.log.texts("consolidate")[0]
     sim.kill_monitor()
     sim.run(10).engine.submit(1)
@@ -51,6 +53,40 @@ def test_a_stranded_worker_takes_no_new_work_and_goes_when_it_is_empty():
 def test_with_the_option_off_status_says_what_it_would_save():
     sim, _ = stranded(consolidation=False)
     assert (closed(sim.run(LONG_S)), sim.status.cost.consolidation_would_save) == ([], 0.4)
+
+
+def beside_a_long_task():
+    """A large worker whose large task has just ended, after a small one has run beside it for long."""
+    sim = start(SMALL, LARGE)
+    sim.engine.submit(1, seconds=LONG_RUNNING_S + 40, CPU=7)
+    sim.until(lambda: sim.ready() and not sim.engine.queue)
+    sim.run(10).engine.submit(1, CPU=1)
+    sim.step_s = 10.0
+    sim.until(lambda: sim.engine.finished, LONG_RUNNING_S + 60)
+    (large,) = sim.workers()
+    return sim, large
+
+
+def test_a_worker_that_long_running_work_holds_anyway_stays_open_until_that_ends():
+    sim, large = beside_a_long_task()
+    sim.run(LONG_S).engine.submit(1, CPU=0.5)
+    assert (closed(sim.run(LONG_S)), sim.bought(), len(sim.engine.raylets[large].tasks)) == ([], 1, 2)
+    sim.engine.raylets[large].tasks[0].seconds = 0
+    sim.until(lambda: closed(sim) == [large], 60)
+
+
+def test_long_running_work_does_not_keep_a_worker_open_for_ever(monkeypatch):
+    monkeypatch.setattr(consolidation, "LONG_RUNNING_PATIENCE_S", 200.0)
+    sim, large = beside_a_long_task()
+    assert sim.until(lambda: closed(sim) == [large], 300) >= 200
+
+
+def test_a_worker_of_twice_the_needed_price_is_closed_only_once_short_tasks_have_long_kept_it():
+    sim, large = stranded(replace(SMALL, price_per_hour=0.25), LARGE, runs_s=400)
+    sim.step_s = 10.0
+    sim.run(300).engine.submit(1, CPU=0.5)
+    waited_s = 300 + sim.until(lambda: closed(sim) == [large], 400)
+    assert waited_s == pytest.approx(PATIENCE_S[Waste.OVERSIZED] + 20, abs=20)
 
 
 def showing(sim, change):
@@ -99,7 +135,7 @@ def test_an_idle_large_worker_goes_early_and_one_that_was_missed_stays_longer():
         sim.engine.submit(1, seconds=2, CPU=8)
         sim.until(lambda finished=finished: sim.engine.finished == finished)
         stays_s.append(sim.until(lambda: len(sim.workers()) == 1, 200))
-    assert [int(each // PATIENCE_S) for each in stays_s] == [1, 2, 4]
+    assert all(least <= each < least + 15 for least, each in zip((10, 30, 90), stays_s, strict=True)), stays_s
     assert [row.node_type for row in sim.cloud.alive()] == ["small"]
 
 
@@ -111,7 +147,7 @@ def test_thinly_spread_work_is_gathered_but_half_of_the_workers_stay_open():
     sim.until(lambda: sim.engine.finished == 6)
     sim.step_s = 5.0
     assert all(len(sim.engine.raylets[id].tasks) == 1 for id in sim.workers())
-    assert closed(sim.run(SURPLUS_PATIENCE_S - 20)) == []
+    assert closed(sim.run(PATIENCE_S[Waste.SURPLUS] - 20)) == []
     assert (len(closed(sim.run(100))), sim.bought()) == (3, 6)
 
 
@@ -149,3 +185,16 @@ def test_no_spot_node_is_tried_beyond_max_workers_or_for_a_stand_in_with_an_acto
     for sim in (full, acting):
         sim.cloud.stock.clear()
         assert (closed(sim.run(160)), sim.bought()) == ([], 2)
+
+
+def test_a_spot_node_that_came_for_a_stand_in_is_not_at_once_ended_as_idle(monkeypatch):
+    monkeypatch.setattr(consolidation, "SPOT_TRY_PERIOD_S", 100.0)
+    sim = start(SMALL, kind("large", "large", spot=True, spot_fallback="on-demand", idle_timeout_s=600))
+    sim.cloud.sell_out("large", Market.SPOT)
+    sim.engine.submit(1, CPU=8)
+    sim.until(lambda: sim.ready())
+    sim.cloud.stock.clear()
+    sim.until(lambda: "spot" in markets(sim), 200)
+    sim.engine.actor_nodes = no_answer  # so the stand-in cannot be closed yet
+    sim.until(lambda: len(sim.ready()) == 2)
+    assert (closed(sim.run(consolidation.SPOT_HANDOVER_S - 6)), markets(sim)) == ([], ["on-demand", "spot"])
