@@ -156,6 +156,10 @@ class EngineType(ABC):
         """Return the port on the head that workers join."""
         return RAY_PORT
 
+    def is_started_by(self, command: str) -> bool:
+        """Say whether a command starts the engine."""
+        return False
+
     def starts_last(self, config: ClusterConfig) -> bool:
         """Say whether starting the engine is the head's very last step, so that workers may join before it returns."""
         return False

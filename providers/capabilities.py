@@ -30,6 +30,7 @@ class ProviderType(ABC):
     eventually_consistent = False  # a listing may lag behind a call, and `cleanup` waits for instances to end
     existing_hosts = False  # the machines are the user's, and the provider is an ExistingHosts
     same_machine = False  # nodes are processes on this machine, with no SSH and nothing to install
+    disk_usd_per_gb_month = 0.0  # about what the disks of a stopped node cost
 
     @abstractmethod
     def open(self, config: ClusterConfig, state_dir: Path) -> AccountProvider:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import shlex
 
-from muster.updater.agent import OLDEST_PYTHON
+from muster.updater.agent import OLDEST_PYTHON, layout
 
-NODE_DIR = ".muster"
-AGENT_DIR = f"{NODE_DIR}/agent"
-REPORT_FILE = f"{AGENT_DIR}/report.json"  # the agent's latest NodeReport
-SETUP_LOG = f"{AGENT_DIR}/setup.log"  # the output of every step
+NODE_DIR = layout.NODE_DIR
+AGENT_DIR = layout.AGENT_DIR
+REPORT_FILE = layout.REPORT  # the agent's latest NodeReport
+SETUP_LOG = layout.SETUP_LOG  # the output of every step
 MONITOR_DIR = f"{NODE_DIR}/monitor"
-USAGE_FILE = f"{MONITOR_DIR}/usage.json"  # the monitor's latest ClusterUsage, for the head's agent
+USAGE_FILE = layout.USAGE  # the monitor's latest ClusterUsage, for the head's agent
 MONITOR_LOG = f"{MONITOR_DIR}/monitor.log"
 NODE_LOGS_DIR = f"{MONITOR_DIR}/nodes"  # <id>.log: a worker's setup output, kept after it is gone
 STAGING_DIR = f"{NODE_DIR}/mounts"

@@ -21,8 +21,6 @@ from muster.providers import provider_type
 from muster.providers.base import CleanupResult
 from muster.schemas.config import ClusterConfig
 
-EBS_USD_PER_GB_MONTH = 0.08
-
 
 def down(
     client: ClusterClient,
@@ -120,7 +118,7 @@ def conclude(client: ClusterClient, teardown: Teardown, left: Sequence[str] = ()
         cleaned.removed,
         left=(*left, *running, *cleaned.left),
         still_billing="; ".join(
-            filter(None, [_running(teardown.kept.values()), _disks(teardown.stopped.values()), *kept])
+            filter(None, [_running(teardown.kept.values()), _disks(client.config, teardown.stopped.values()), *kept])
         ),
         refused=bool(running and teardown.refused),
     )
@@ -178,11 +176,12 @@ def _running(instances: Collection[Instance]) -> str:
     return f"{name_nodes(alive)}, still running" if alive else ""
 
 
-def _disks(instances: Collection[Instance]) -> str:
+def _disks(config: ClusterConfig, instances: Collection[Instance]) -> str:
     if not instances:
         return ""
     size_gb = sum(instance.disk_gb for instance in instances)
-    cost = f" ({size_gb} GB, about ${size_gb * EBS_USD_PER_GB_MONTH:.0f} a month)" if size_gb else ""
+    usd = size_gb * provider_type(config).disk_usd_per_gb_month
+    cost = f" ({size_gb} GB, about ${usd:.0f} a month)" if size_gb else ""
     return f"the disks of {count(len(instances), 'stopped node')}{cost}, until `muster down --terminate`"
 
 

@@ -46,6 +46,9 @@ class _Ray(EngineType):
         written = commands.head_port("\n".join(step.run for step in (*head.setup, *head.start)))
         return config.engine_options.get("ray_port") or written or RAY_PORT
 
+    def is_started_by(self, command: str) -> bool:
+        return commands.starts_ray(command, head=False)
+
     def starts_last(self, config: ClusterConfig) -> bool:
         head = config.head_commands
         followed = head.docker is not None and bool(config.files.synced)  # by a step that copies them out

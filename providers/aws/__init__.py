@@ -23,6 +23,7 @@ BARE_METAL_BOOT_DEADLINE_S = 2400.0  # twice the 20 minutes that AWS gives for i
 
 class _AwsType(ProviderType):
     user_data = powers_off = instance_types = makes_login_key = eventually_consistent = True
+    disk_usd_per_gb_month = 0.08  # gp3
 
     def open(self, config: ClusterConfig, state_dir: Path) -> AccountProvider:
         from muster.providers.aws.provider import AwsProvider
