@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from muster.autoscaler.progress import first_line
-from muster.engines import engine_type
+from muster.engines import engine_started_by
 from muster.model import Market
 from muster.providers.base import HEAD_KEY, NodeTypeOfferings
 from muster.providers.image_builder import ImageContents
@@ -41,7 +41,7 @@ def choose_builds(
     config: ClusterConfig, recipes: Mapping[str, Recipe], by_type: Mapping[str, NodeTypeOfferings]
 ) -> list[ImageBuild]:
     """Choose the images: always one for the head, for the monitor's sake, and for workers with a step to bake."""
-    cuts = {key: _cut(recipe, config, _absent_paths(config, key)) for key, recipe in recipes.items()}
+    cuts = {key: _cut(recipe, config.secrets, _absent_paths(config, key)) for key, recipe in recipes.items()}
     alike: dict[tuple[str, ...], list[str]] = {}
     for key, (steps, _) in cuts.items():
         chain = (step.fingerprint for step in _own(steps))
@@ -74,28 +74,28 @@ def _own(steps: Sequence[PlannedStep]) -> list[PlannedStep]:
     return [step for step in steps if step.phase is not Phase.PREPARATION]
 
 
-def _cut(recipe: Recipe, config: ClusterConfig, absent: Sequence[str]) -> tuple[tuple[PlannedStep, ...], str]:
+def _cut(recipe: Recipe, secrets: Sequence[str], absent: Sequence[str]) -> tuple[tuple[PlannedStep, ...], str]:
     """Return the steps before the first that needs a cluster or a secret, and why the rest are left out."""
     steps = tuple(step for step in recipe.steps if step.phase is not Phase.START)
     for position, step in enumerate(steps):
-        if why := _why_not(step, config, absent):
+        if why := _why_not(step, secrets, absent):
             shown = first_line(step.label or step.command)
             return steps[:position], f"`{shown}` {why}, so it and the steps after it run at each launch."
     return steps, ""
 
 
-def _why_not(step: PlannedStep, config: ClusterConfig, absent: Sequence[str]) -> str:
+def _why_not(step: PlannedStep, secrets: Sequence[str], absent: Sequence[str]) -> str:
     if step.phase is Phase.PREPARATION:
         return ""
     if variable := _NODES_OWN.search(step.command):
         return f"uses {variable[0]}"
     # A temporary node gets no secret, so that no step can write one into the image.
-    if secret := next((name for name in config.secrets if re.search(rf"\b{name}\b", step.command)), None):
+    if secret := next((name for name in secrets if re.search(rf"\b{name}\b", step.command)), None):
         return f"uses the secret {secret}"
     named = (path for path in absent if re.search(rf"{re.escape(path.lstrip('~'))}(?![\w.-])", step.command))
     if step.phase is not Phase.CONTAINER and (path := next(named, None)):
         return f"uses {path}"
     if step.needs_head:
         return "waits for cluster_synced_files"
-    engine = engine_type(config)
-    return f"starts {engine.label}" if step.phase is Phase.SETUP and engine.is_started_by(step.command) else ""
+    engine = engine_started_by(step.command) if step.phase is Phase.SETUP else None
+    return f"starts {engine.label}" if engine else ""
