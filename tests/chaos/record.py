@@ -14,7 +14,8 @@ NEVER = float("inf")
 NOTICED_S = 20.0  # a login that is younger may be cut off
 UNSEEN_LOSS_S = 30.0  # a node that fails may count as ready for this long
 SILENT_BUSY_S = 600.0
-LIMIT_BOUND_S = 400.0  # the longest that the monitor tries EC2, and the time to power off
+LIMIT_BOUND_S = 180.0  # the agent leaves the monitor 2 minutes, and the watchdog leaves the agent 1
+BOOT_WAIT_S = {Role.HEAD: 120.0, Role.WORKER: 660.0}  # for new limits after another boot, and the watchdog's minute
 IDLE_BOUND_S = 1000.0  # what is not known counts as use for 10 minutes of this
 
 
@@ -41,6 +42,9 @@ class Record:
         self._given = []
         self._heard_s = Counter()  # for how long each node's present work could be seen
         self._silent_s = Counter()
+        self._usd = Counter()  # what each machine has cost
+        self._first_told_at = {}
+        self._booted_again_at = {}
         self._served = {}  # each node's type, and when it last ran its engine within reach of the head
         self._most_workers = 0
         self.command, self._command_at = "", now
@@ -70,7 +74,8 @@ class Record:
         world, now = self._world, self._world.clock.now
         seconds, self._counted_at = now - self._counted_at, now
         alive = self._alive()
-        rate = sum(PRICES[row.instance_type] * (SPOT_SHARE if row.market is Market.SPOT else 1) for row in alive) / 3600
+        rate = sum(map(_usd_per_s, alive))
+        self._usd.update({row.id: _usd_per_s(row) * seconds for row in alive})
         for run in {self._oldest_run, self._newest_run}:
             run.usd, run.peak_rate = run.usd + rate * seconds, max(run.peak_rate, rate)
         for given in self._given:
@@ -85,7 +90,11 @@ class Record:
             self.used_at = now if self.work_on(row.id) else self.used_at
             if node.serves and not node.cut_off:
                 self._served[row.id] = (row.node_type, now)
-            self._check_bounds(node)
+            if node.has_had_plan:
+                self._first_told_at.setdefault(row.id, node.told_at)
+            if node.has_had_plan and not node.accepts_ssh:
+                self._booted_again_at[row.id] = now
+            self._check_bounds(row, node)
         workers = [row for row in alive if row.role is Role.WORKER and world.nodes.by_id[row.id].notice_at is None]
         assert len(workers) <= self._most_workers, f"over max_workers: {[row.id for row in workers]}"
 
@@ -137,12 +146,29 @@ class Record:
     def _excuses(self, given, node):
         return given.was_reached or (node.told_at < given.replaced_at and self._may_be_reached(given.limits))
 
-    def _check_bounds(self, node):
+    def _check_bounds(self, row, node):
         now, run = self._world.clock.now, self._newest_run
         possible = [given.limits for given in self._given if node.told_at < given.replaced_at + NOTICED_S]
         most_s = max((limits.max_hours or NEVER) * 3600 for limits in possible)
         most_usd = max(limits.max_cost_usd or NEVER for limits in possible)
         most_idle_s = max((limits.idle_minutes or NEVER) * 60 for limits in possible)
-        assert now - run.began_at <= most_s + LIMIT_BOUND_S, f"{node.id} bills past max_hours"
-        assert run.usd <= most_usd + run.peak_rate * LIMIT_BOUND_S, f"{node.id} bills past max_cost_usd"
+        if now - self._booted_again_at.get(row.id, -NEVER) > BOOT_WAIT_S[row.role]:
+            age_s, usd = (now - run.began_at, run.usd) if self._world.monitor else self._known_to(row, node)
+            assert age_s <= most_s + LIMIT_BOUND_S, f"{node.id} bills past max_hours"
+            assert usd <= most_usd + run.peak_rate * LIMIT_BOUND_S, f"{node.id} bills past max_cost_usd"
         assert not node.plan or now - self.used_at <= most_idle_s + IDLE_BOUND_S, f"{node.id} bills past idle_minutes"
+
+    def _known_to(self, row, node):
+        """Return the age and the bill that a node can know of without the monitor.
+
+        It knows of no machine that was launched after it was last told. A new worker counts from its own start.
+        """
+        world, run = self._world, self._newest_run
+        if row.role is Role.WORKER and self._first_told_at.get(row.id, node.told_at) == node.told_at:
+            return world.clock.now - max(run.began_at, row.launched_at, node.told_at), 0.0
+        later = (each.id for each in world.cloud.rows.values() if each.launched_at >= node.told_at - NOTICED_S)
+        return world.clock.now - run.began_at, run.usd - sum(self._usd[id] for id in later if id != row.id)
+
+
+def _usd_per_s(row):
+    return PRICES[row.instance_type] * (SPOT_SHARE if row.market is Market.SPOT else 1) / 3600
