@@ -83,7 +83,7 @@ class UnavailableOfferings:
         refusals = [(each, found.refusal) for each in offerings if (found := self.backoff_for(node_type, each, now))]
         if refusals and all(refusal.fallback is Fallback.SMALLER for _, refusal in refusals):  # waiting lifts no quota
             offering, refusal = refusals[0]
-            return NoCapacity(f"{cannot_launch(node_type, offering, refusal)}.", refusal.hint)
+            return NoCapacity(cannot_launch(node_type, offering, refusal), refusal.hint)
         return NoCapacity(self.explain(node_type, offerings, now, retries=False))
 
     def explain(self, node_type: str, offerings: Sequence[Offering], now: float, *, retries: bool = True) -> str:

@@ -102,6 +102,7 @@ class Launcher:
         """Launch `count` instances, trying each offering once. Raises NoCapacity when none is left."""
         provisioner, now = self._provisioner, time.time()  # held still, so that no back-off ends
         got: list[Instance] = []
+        told: set[object] = set()  # one zone's refusal stands for the others'
         while len(got) < count:
             offering = provisioner.next_offering(node_type, now, role)
             if offering is None:
@@ -113,10 +114,13 @@ class Launcher:
                 got += instances
             except LaunchRefused as refusal:
                 if refusal.fallback is Fallback.NONE:
-                    refusal.message = cannot_launch(node_type, offering, refusal) + "."
+                    refusal.message = cannot_launch(node_type, offering, refusal)
                     raise
                 provisioner.refused(request, refusal, now)
-                if role is Role.WORKER or provisioner.next_offering(node_type, now, role):  # or else it is the error
+                is_the_error = role is Role.HEAD and provisioner.next_offering(node_type, now, role) is None
+                kind = (offering.instance_type, offering.market, refusal.cloud_code)
+                if not is_the_error and kind not in told:
+                    told.add(kind)
                     self._client.report(Note(f"{describe(offering)} was refused: {refusal.cloud_code}", warning=True))
         return got
 

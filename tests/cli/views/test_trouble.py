@@ -129,7 +129,7 @@ def test_a_head_over_the_quota_is_one_error_and_what_runs_is_not_called_a_fix(la
     show_error(raised.value)
     assert laptop.warnings() == [] and raised.value.hint == "Ask for more.\nNothing is running."
     assert capsys.readouterr().err.splitlines() == [
-        "error: Cannot launch head (small on-demand): Over the quota.",
+        "error: Cannot launch head (small on-demand): Over the quota",
         "  fix: Ask for more.",
         "  now: Nothing is running.",
     ]
@@ -152,6 +152,12 @@ def test_refusals_in_several_zones_are_told_once(laptop):
     laptop.up(SPOT)
     shown = next(screens(laptop, SPOT))
     assert (shown.count("Sold out"), shown.count("(and 1 more like it)")) == (1, 1)
+
+
+def test_a_first_up_warns_once_of_a_type_that_is_sold_out_everywhere(laptop):
+    laptop.sim.cloud.sell_out("small", Market.SPOT)
+    laptop.up(cluster(kind(spot=True, min_workers=1, spot_fallback="on-demand")))
+    assert laptop.warnings() == ["small spot in a was refused: InsufficientInstanceCapacity"]
 
 
 def test_a_quota_names_the_machine_once(laptop):
