@@ -66,7 +66,7 @@ def cluster_usage(spec: Spec, *, age_s: float, spent_usd: float, usd_per_hour: f
     )
 
 
-def _launch_usage(spec: Spec, age_s: float = 0.0) -> ClusterUsage:
+def launch_usage(spec: Spec, age_s: float = 0.0) -> ClusterUsage:
     """Return what the machines that `up` started have used in `age_s`."""
     per_hour = sum(instance_price(spec.config, each, spec.prices) or 0.0 for each in (spec.head, *spec.handed))
     return cluster_usage(spec, age_s=age_s, spent_usd=per_hour * age_s / 3600, usd_per_hour=per_hour)
@@ -74,7 +74,7 @@ def _launch_usage(spec: Spec, age_s: float = 0.0) -> ClusterUsage:
 
 def head_plan(spec: Spec, secrets: Secrets, recipe: Recipe, *, age_s: float = 0.0) -> NodePlan:
     """Return the head's plan. A head that has counted more than `age_s` itself goes by its own count."""
-    return _plan(spec, secrets, spec.head, recipe, spec.head_resources, _launch_usage(spec, age_s))
+    return _plan(spec, secrets, spec.head, recipe, spec.head_resources, launch_usage(spec, age_s))
 
 
 def worker_plan(
@@ -89,7 +89,7 @@ def worker_plan(
     """Return a worker's plan. A new `head_stamp` or `repair` makes it run its start commands again."""
     node_type, offered = spec.config.node_types[worker.node_type], spec.launch_config.by_type[worker.node_type]
     resources = resources_of(node_type, offered, worker.instance_type)
-    plan = _plan(spec, secrets, worker, spec.recipes[node_type.name], resources, usage or _launch_usage(spec))
+    plan = _plan(spec, secrets, worker, spec.recipes[node_type.name], resources, usage or launch_usage(spec))
     follows_head = engine_type(spec.config).has_scheduler
     tokens = (head_stamp if follows_head else "", repair)
     ports = (engine_port_of(spec),) if worker.home else (22, engine_port_of(spec))

@@ -89,7 +89,7 @@ def make_order(
 def _boot_script(config: ClusterConfig, role: Role, offering: Offering, head_boot_s: float, per_hour: float) -> str:
     """Return the user data's script, which holds the limits until the node has a plan.
 
-    On a later boot, it must not power off an unused head whose disk would be lost.
+    On a later boot, it must not power off an unused head that has been set up, if its disk would be lost.
     """
     limits, ages_s = config.limits, []
     if limits.max_hours:

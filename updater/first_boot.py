@@ -11,6 +11,7 @@ WATCHDOG_POLL_S = 2
 AGENT_SILENT_S = 20  # then the watchdog starts the agent, as it does at once after a boot
 
 PER_BOOT = "/var/lib/cloud/scripts/per-boot/muster-watchdog"
+HAS_HAD_PLAN = "/var/lib/muster-has-had-plan"  # outside the home folder, which a user may empty or mount over
 
 # It runs as root, and counts its own sleeps, since the clock may be set. It begins with the launch's limits, and each
 # heartbeat in the agent's meter file replaces `left`. Until the agent follows a plan, a machine that nobody uses ends
@@ -24,7 +25,7 @@ while :; do
   case $ends in -1) ;; "" | 0?* | *[!0-9]*) beat= ;; esac
   if [ "$beat" -a "$last" != - -a "$beat" != "$last" ]; then
     left=$ends quiet=1
-    [ "$planned" = 1 ] && unstarted=-1
+    [ "$planned" = 1 ] && unstarted=-1 && true >>{has_had_plan}
   fi
   [ "$beat" -a $quiet = 0 ] && su -s /bin/sh "$user" -c "cd; sh {launcher} carry-on" &
   last=$beat quiet=$(((quiet + 1) % {polls}))
@@ -44,9 +45,15 @@ PATH="/usr/local/sbin:$PATH:/usr/sbin:/sbin"
 watch() {{ setsid sh -c {watchdog} muster-watchdog {user} "$@" </dev/null >/dev/null 2>&1 & }}
 machine=$(ls /var/lib/cloud/instances 2>/dev/null)
 if [ "$0" = {per_boot} ]; then
-  [ "#$machine" != "$(sed -n '/^#installed on$/,$p' "$0" | sed 1d)" ] || watch {later}
+  [ "#$machine" = "$(sed -n '/^#installed on$/,$p' "$0" | sed 1d)" ] || exit 0
+  if [ -e {has_had_plan} ]; then
+    watch {later}
+  else
+    watch {first}
+  fi
   exit 0
 fi
+rm -f {has_had_plan}
 watch {first}
 mkdir -p "$(dirname {per_boot})" && {{ cat "$0"; printf '#installed on\\n#%s\\n' "$machine"; }} >{per_boot}
 chmod 700 {per_boot}
@@ -58,11 +65,13 @@ def boot_script(ssh_user: str, *, unused_s: float | None, max_age_s: float | Non
     """Return a script that starts the watchdog and returns at once.
 
     A machine with no plan ends after `unused_s` without a login, and after `max_age_s` whatever happens.
-    `may_end_later` applies the first to later boots too, where powering off loses nothing.
+    Once it has had a plan it may hold work, so on later boots the first applies only with `may_end_later`.
     """
     polls = AGENT_SILENT_S // WATCHDOG_POLL_S
+    paths = {"meter": METER, "launcher": LAUNCHER, "has_had_plan": HAS_HAD_PLAN}
     return _SCRIPT.format(
-        watchdog=quote(_WATCHDOG.format(poll=WATCHDOG_POLL_S, polls=polls, meter=METER, launcher=LAUNCHER)),
+        watchdog=quote(_WATCHDOG.format(poll=WATCHDOG_POLL_S, polls=polls, **paths)),
+        has_had_plan=HAS_HAD_PLAN,
         user=quote(ssh_user),
         per_boot=PER_BOOT,
         first=_limits(unused_s, max_age_s),

@@ -127,6 +127,11 @@ class ClusterState:
         return self.desired.spec
 
     @property
+    def age_s(self) -> float:
+        """How long the cluster has run, whatever was done to the head's clock."""
+        return self.now - self.spec.started_at - self.checkpoint.clock_shift_s
+
+    @property
     def cloud_is_known(self) -> bool:
         cloud = self.cloud
         return cloud.listed_at is not None and not cloud.error and self.now - cloud.listed_at < LISTING_STALE_S

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
@@ -16,10 +17,10 @@ from muster.cluster.head import head_files
 from muster.cluster.head.head_files import HeadView
 from muster.cluster.up.volumes import with_volumes
 from muster.concurrency import in_background, outcome
-from muster.constants import STATUS_CONNECT_TIMEOUT_S
+from muster.constants import HEAD_POLL_S, LISTING_LAG_S, STATUS_CONNECT_TIMEOUT_S
 from muster.engines import engine_type
 from muster.errors import NotReady, Unreachable
-from muster.model import Instance, Role
+from muster.model import Instance, Note, Role
 from muster.providers import provider_type
 from muster.providers.base import HEAD_KEY, PreflightResult, Prices
 from muster.schemas.config import ClusterConfig, Commands
@@ -84,7 +85,7 @@ def inspect(client: ClusterClient) -> ClusterFacts:
     volumes = in_background(store.list_volumes if store else list)
     digests = digest_mounts(config, client.store.digests_file)
     recipes = build_recipes(config, digests)
-    instances = outcome(listing)
+    instances = _with_heads_settled(client, outcome(listing))
     head = pick_head(instances)
     head_inspection = in_background(lambda: _inspect_head(client, head))
     chains = {name: setup_chain(recipe) for name, recipe in recipes.items()}
@@ -99,6 +100,21 @@ def inspect(client: ClusterClient) -> ClusterFacts:
     return ClusterFacts(
         config, instances, preflight, digests, recipes, pricing, connection, view, engine_dead, secrets, values
     )
+
+
+def _with_heads_settled(client: ClusterClient, instances: list[Instance]) -> list[Instance]:
+    """Wait out a listing with two heads. Just after a replacement, it would show the new one as a leftover."""
+
+    def is_in_doubt() -> bool:
+        return sum(each.alive and each.role is Role.HEAD for each in instances) > 1
+
+    if provider_type(client.config).eventually_consistent and is_in_doubt():
+        client.report(Note(f"Two heads are listed. Waiting up to {LISTING_LAG_S:g} s, in case that is out of date."))
+        give_up_at = time.monotonic() + LISTING_LAG_S
+        while is_in_doubt() and time.monotonic() < give_up_at:
+            time.sleep(HEAD_POLL_S)
+            instances = client.instances()
+    return instances
 
 
 def unless_stale(kept: Secrets | None, instances: Sequence[Instance]) -> Secrets | None:

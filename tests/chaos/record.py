@@ -43,7 +43,6 @@ class Record:
         self._heard_s = Counter()  # for how long each node's present work could be seen
         self._silent_s = Counter()
         self._usd = Counter()  # what each machine has cost
-        self._first_told_at = {}
         self._booted_again_at = {}
         self._served = {}  # each node's type, and when it last ran its engine within reach of the head
         self._most_workers = 0
@@ -90,8 +89,6 @@ class Record:
             self.used_at = now if self.work_on(row.id) else self.used_at
             if node.serves and not node.cut_off:
                 self._served[row.id] = (row.node_type, now)
-            if node.has_had_plan:
-                self._first_told_at.setdefault(row.id, node.told_at)
             if node.has_had_plan and not node.accepts_ssh:
                 self._booted_again_at[row.id] = now
             self._check_bounds(row, node)
@@ -164,7 +161,7 @@ class Record:
         It knows of no machine that was launched after it was last told. A new worker counts from its own start.
         """
         world, run = self._world, self._newest_run
-        if row.role is Role.WORKER and self._first_told_at.get(row.id, node.told_at) == node.told_at:
+        if row.role is Role.WORKER and not node.has_had_plan:
             return world.clock.now - max(run.began_at, row.launched_at, node.told_at), 0.0
         later = (each.id for each in world.cloud.rows.values() if each.launched_at >= node.told_at - NOTICED_S)
         return world.clock.now - run.began_at, run.usd - sum(self._usd[id] for id in later if id != row.id)

@@ -123,3 +123,15 @@ def test_a_fault_that_is_put_back_is_caught(put_back, symptom, given, laptop, mo
     put_back(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=symptom):
         play(range(300), laptop, **given)
+
+
+@pytest.mark.parametrize(
+    ("seed", "given"),
+    [
+        pytest.param(284, {}, id="a head reboots before its first plan"),
+        pytest.param(130, {"ending": "head lost", "limits": Limits(max_hours=0.2)}, id="two heads in an old listing"),
+        pytest.param(294, {"ending": "monitor lost", "limits": Limits(max_hours=0.2)}, id="a plan before any listing"),
+    ],
+)
+def test_a_life_that_once_broke_a_guarantee(seed, given, laptop):
+    assert play([seed], laptop, **given).total() > 0

@@ -16,7 +16,7 @@ class Guards:
 
     def __init__(self, machine, clock, boot_script):
         self._machine, self._clock = machine, clock
-        later, first = ([int(n) for n in pair] for pair in re.findall(r"watch (-?\d+) (-?\d+)$", boot_script, re.M))
+        later, first, _ = ([int(n) for n in pair] for pair in re.findall(r"watch (-?\d+) (-?\d+)$", boot_script, re.M))
         self._watchdog_limits = [first, later]
         self._state = SafeguardState(None, Meter(), clock.now)
         self._down_at = self._resume_at = self._died_at = self._head_silent_at = None
@@ -24,7 +24,7 @@ class Guards:
 
     def boot(self):
         now, state = self._clock.now, self._state
-        unused_s, left_s = self._watchdog_limits[self._down_at is not None]
+        unused_s, left_s = self._watchdog_limits[self._machine.has_had_plan]
         self._unused_s, self._ends_at = unused_s if unused_s >= 0 else NEVER, now + left_s if left_s >= 0 else NEVER
         self._used_at, self._has_reached_head, self._head_silent_at = now, False, None
         if state.plan is None:

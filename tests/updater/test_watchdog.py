@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from muster.updater.agent import layout
-from muster.updater.first_boot import PER_BOOT, boot_script
+from muster.updater.first_boot import HAS_HAD_PLAN, PER_BOOT, boot_script
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +29,7 @@ def beats(planned, ends, until=99):
         ("later", beats(1, -1), 10, "agent started"),
         ("kept disk", ":", 18, "agent started, off after 9"),
         ("kept disk", beats(0, 4, until=3), None, "agent started, off after 5"),
+        ("kept disk, never set up", ":", 18, "agent started, off after 3"),
         ("image", ":", None, ""),
     ],
 )
@@ -36,7 +37,7 @@ def test_the_watchdog(tmp_path, boot, each_poll, max_age_s, outcome):
     (tmp_path / layout.AGENT_DIR).mkdir(parents=True)
     stubs = {
         "setsid": 'exec "$@"',
-        "sleep": f"echo >>sleeps; n=$(wc -l <sleeps); {each_poll}; [ $n -lt 25 ] || kill $PPID",
+        "sleep": "echo >>sleeps; n=$(wc -l <sleeps); . ./each-poll; [ $n -lt 25 ] || kill $PPID",
         "getent": f"echo u:x:1:1::{tmp_path}:sh",
         "pgrep": "false",
         "ls": "cat instances",
@@ -48,22 +49,24 @@ def test_the_watchdog(tmp_path, boot, each_poll, max_age_s, outcome):
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
 
-    def run(script):
+    def run(script, each_poll):
+        (tmp_path / "each-poll").write_text(each_poll)
         for name in ("sleeps", "started", "ended", "logins"):
             (tmp_path / name).write_text("")
         # Reading descriptor 9 to its end waits for all that the script leaves in the background.
         env = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
         subprocess.run(["sh", "-c", f"sh {script} 9>&1"], cwd=tmp_path, env=env, check=True, capture_output=True)
 
-    script = boot_script("u", unused_s=5, max_age_s=max_age_s, may_end_later=boot != "kept disk")
-    for real, stub in (("shutdown", "power-off"), (PER_BOOT, "per-boot"), ("/proc/$$/", "")):
+    script = boot_script("u", unused_s=5, max_age_s=max_age_s, may_end_later="kept disk" not in boot)
+    for real, stub in (("shutdown", "power-off"), (PER_BOOT, "per-boot"), (HAS_HAD_PLAN, "mark"), ("/proc/$$/", "")):
         script = script.replace(real, stub)
     (tmp_path / "user-data").write_text(script)
     (tmp_path / "instances").write_text("i-0\ni-1\n")
-    run("user-data")
+    (tmp_path / "mark").touch()  # as in a baked image
+    run("user-data", beats(1, -1) if boot == "kept disk" else each_poll)
     if boot != "first":
         (tmp_path / layout.METER).write_text("of-the-last-boot 1 2\n")
         (tmp_path / "instances").write_text("i-0\ni-1\n" + ("i-2\n" if boot == "image" else ""))
-        run("per-boot")
+        run("per-boot", each_poll)
     lines = [line for name in ("started", "ended") for line in (tmp_path / name).read_text().splitlines()]
     assert ", ".join(lines) == outcome

@@ -42,7 +42,7 @@ class LimitsController:
             checkpoint.spent_usd, checkpoint.spent_until = self.spent_usd, self._spent_until
             checkpoint.active_at, self._saved_at = self._active_at, state.now
 
-        age_s = state.now - state.spec.started_at - checkpoint.clock_shift_s
+        age_s = state.age_s
         self.check = check = check_limits(
             limits, age_s=age_s, spent_usd=self.spent_usd, idle_s=state.now - self._active_at
         )

@@ -17,7 +17,7 @@ from muster.autoscaler.monitor.rollout import files_version, head_stamp_for, is_
 from muster.autoscaler.monitor.state import ClusterState
 from muster.autoscaler.monitor.store import SetupFailures
 from muster.autoscaler.monitor.worker import JoinDiagnosis, Worker
-from muster.autoscaler.node_plans import worker_plan
+from muster.autoscaler.node_plans import launch_usage, worker_plan
 from muster.autoscaler.progress import step_failure
 from muster.constants import POLL_AFTER_S, REJECTED_KEY_RETRY_S, REPORT_PERIOD_S, SETUP_FAILURES_IN_A_ROW
 from muster.errors import ConnectFailure, MusterError, Unreachable
@@ -105,7 +105,10 @@ class SetupController:
         if not target.private_ip:
             return
         files, stamp, token = files_version(state), head_stamp_for(state, worker), uuid.uuid4().hex if repair else ""
-        plan = worker_plan(spec, state.desired.secrets, target, head_stamp=stamp, repair=token, usage=state.usage)
+        usage = state.usage or dataclasses.replace(  # a monitor that has just started has only its checkpoint
+            launch_usage(spec), age_s=state.age_s, spent_usd=state.checkpoint.spent_usd
+        )
+        plan = worker_plan(spec, state.desired.secrets, target, head_stamp=stamp, repair=token, usage=usage)
         mounts, head = worker.applied.files != files, state.head.report
         is_early = bool(stamp) and head is not None and head.progress is Progress.RUNNING
 
