@@ -10,7 +10,7 @@ LONG_TESTS := tests/e2e/ tests/realos/ tests/compat/ tests/engines/ tests/projec
 TESTS ?= $(LONG_TESTS) $(filter-out $(LONG_TESTS),$(sort $(dir $(wildcard tests/*/test_*.py))))
 PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 QUICK := $(PYTEST) -m "not slow" $(TESTS)
-BENCHMARKS := race jobs round_trips planner bill files scale monitor_scale
+BENCHMARKS := race demand jobs round_trips planner bill files scale monitor_scale
 OLD_RAYS := 2.9.3 2.40.0
 
 .PHONY: help demo test test-quick test-pythons test-old-ray chaos lint bench $(BENCHMARKS:%=bench-%) \

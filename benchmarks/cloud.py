@@ -42,7 +42,7 @@ def timed(*argv, log=subprocess.DEVNULL):
     return time.time() - start
 
 
-def median_time(*argv, log=subprocess.DEVNULL, runs=3):
+def median_time(*argv, log=subprocess.DEVNULL, runs=7):
     return statistics.median(timed(*argv, log=log) for _ in range(runs))
 
 

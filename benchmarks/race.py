@@ -1,6 +1,6 @@
 """Muster beside `ray up` on the simulated EC2: a head and 3 workers, 20 s of boot and 30 s of setup. Needs root.
 
-python -m benchmarks.race [--runs 3] [--launchers ray muster baked stopped]
+python -m benchmarks.race [--runs 3] [--launchers ray muster baked stopped] [--earlier PATH_OF_ANOTHER_MUSTER]
 """
 
 import argparse
@@ -46,13 +46,24 @@ def row(laps, title, launcher, figure, most_share, most):
     return [title, *("" if value is None else f"{value:.3g}" for value in (theirs, ours, share)), shown_target, verdict]
 
 
+def beside_earlier(laps, title, figure):
+    earlier, now = median(laps, "earlier", figure), median(laps, "muster", figure)
+    ratio = now / earlier if now and earlier else None
+    return [title, *("" if value is None else f"{value:.3g}" for value in (earlier, now, ratio))]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--launchers", nargs="+", choices=LAUNCHERS, default=LAUNCHERS)
+    parser.add_argument("--earlier", metavar="PROGRAM", help="the `muster` of another release, to compare with")
     options = parser.parse_args()
-    laps = [in_new_cloud("benchmarks.race_lap", name) for _ in range(options.runs) for name in options.launchers]
+    entrants = [[name] for name in options.launchers] + ([["earlier", options.earlier]] if options.earlier else [])
+    laps = [in_new_cloud("benchmarks.race_lap", *entrant) for _ in range(options.runs) for entrant in entrants]
     print_table([f"Median of {options.runs}", "Ray", "Muster", "Share", "At most", ""], [row(laps, *r) for r in ROWS])
+    if options.earlier:
+        timed = [(title, figure) for title, name, figure, *_ in ROWS if name == "muster" and figure.endswith("_s")]
+        print_table(["", "Earlier", "Now", "Ratio"], [beside_earlier(laps, *each) for each in timed])
 
 
 if __name__ == "__main__":

@@ -72,9 +72,10 @@ class Probe:
 
 
 class Lap:
-    def __init__(self, name):
+    def __init__(self, name, program=MUSTER, setup_s=SETUP_S):
         self.name = name
-        self.program = "ray" if name == "ray" else MUSTER
+        self.program = "ray" if name == "ray" else program
+        self.setup_s = setup_s
         self.folder = Path(tempfile.mkdtemp())
         self.config = self.folder / "race.yaml"
         self.log = (self.folder / "launcher.log").open("w")
@@ -86,7 +87,8 @@ class Lap:
 
     def write_config(self, added="", least=WORKERS):
         sizes = {"least": least, "most": WORKERS + BURST, "idle_minutes": IDLE_TIMEOUT_S / 60}
-        text = CONFIG.format(app=self.folder / "app", setup=SETUP_S, added=added, cache=self.name == "stopped", **sizes)
+        cache = self.name == "stopped"
+        text = CONFIG.format(app=self.folder / "app", setup=self.setup_s, added=added, cache=cache, **sizes)
         self.config.write_text(text + ("use_baked_image: true\n" if self.name == "baked" else ""))
 
     def launcher(self, *words):
@@ -187,7 +189,7 @@ def spare_ray_its_first_use():
 
 
 if __name__ == "__main__":
-    lap = Lap(sys.argv[1])
+    lap = Lap(*sys.argv[1:])
     if lap.name == "ray":
         spare_ray_its_first_use()
     try:

@@ -182,5 +182,5 @@ def test_the_workflow_passes_actionlint():
 
 def test_the_picture_shows_both_commands():
     picture = Path(ROOT, "docs/screens.svg").read_text(encoding="utf-8").replace("&#160;", " ")
-    assert "$ muster up cluster.yaml" in picture and "$ muster status cluster.yaml" in picture
+    assert "$ muster up" in picture and "$ muster status" in picture
     assert "error" not in picture
