@@ -30,6 +30,11 @@ def test_consolidation_keeps_a_long_small_task_off_a_large_node():
     assert by_ray(CONFIG, tasks, "oldest").usd == pytest.approx(off.usd, rel=0.01)
 
 
+def test_the_replay_closes_a_busy_node_though_its_engine_answers_in_no_time():
+    tasks = [task(0, 60, 80, 8, 1024), task(130, 400, 1, 0, 1024), task(300, 600, 1, 1, 1024)]
+    assert by_muster(CONFIG, tasks, "oldest", consolidation=True).nodes == 2
+
+
 def test_a_generated_week_depends_only_on_its_seed():
     assert generate_trace(1) == generate_trace(1) != generate_trace(2)
 

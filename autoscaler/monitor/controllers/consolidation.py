@@ -72,6 +72,7 @@ class ConsolidationController:
         self._close, self._release = close, release
         self._asking = RepeatedCall(io.calls, io.clock, Callee.ENGINE)
         self._actor_nodes: frozenset[str] = frozenset()
+        self._has_new_actors = False
         self._actors_at = self._reviewed_at = self._observed_at = float("-inf")
         self._wasteful_since: dict[tuple[str, bool], float] = {}  # by id, and whether it is idle
         self._history: dict[str, _TypeHistory] = {}
@@ -87,10 +88,11 @@ class ConsolidationController:
             if state.now - history.closed_at < REGRET_WITHIN_S:
                 history.closed_at, history.regrets = float("-inf"), [*history.regrets[-7:], state.now]
         self._observe_work(decision.nodes if state.spec.config.consolidation else ())
-        is_due = state.now - self._reviewed_at >= REVIEW_PERIOD_S or self._actors_at > self._reviewed_at
+        is_due = state.now - self._reviewed_at >= REVIEW_PERIOD_S or self._has_new_actors
         if not is_due or not state.desired.engine.has_scheduler or state.checkpoint.closing:
             return
         self._reviewed_at, self._nodes, self._checks_left = state.now, decision.nodes, CHECKS_A_REVIEW
+        self._has_new_actors = False
         if not state.jobs.demand.wanted:
             self._return_to_spot(decision)
             self._consolidate(decision)
@@ -218,7 +220,7 @@ class ConsolidationController:
         return False
 
     def _took_actors(self, engine_ids: frozenset[str]) -> None:
-        self._actor_nodes, self._actors_at = engine_ids, self._state.now
+        self._actor_nodes, self._actors_at, self._has_new_actors = engine_ids, self._state.now, True
 
     def _claim(self, decision: ScalingDecision, node: Node) -> bool:
         """Count a node as leaving for the rest of this review, if nothing would be bought in its place."""
