@@ -31,7 +31,7 @@ PATIENCE_S = {  # how long a worker must have been wasteful
 }
 LONG_RUNNING_S = 600.0  # work this old will likely outlast new tasks, which then use its node's room for nothing
 LONG_RUNNING_PATIENCE_S = 4 * 3600.0  # not for ever, as a stream of alike tasks can look like one long task
-REGRET_WITHIN_S = 300.0  # buying a type this soon after closing one multiplies the patience with that type,
+REGRET_WITHIN_S = 900.0  # buying a type this soon after closing one multiplies the patience with that type,
 REGRET_LASTS_S = 3600.0  # for this long,
 REGRET_FACTOR, IDLE_REGRET_FACTOR = 2.0, 3.0  # by this much
 RECHECK_S = 30.0  # for a worker that turned out to be needed

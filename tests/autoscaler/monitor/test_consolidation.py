@@ -139,6 +139,18 @@ def test_an_idle_large_worker_goes_early_and_one_that_was_missed_stays_longer():
     assert [row.node_type for row in sim.cloud.alive()] == ["small"]
 
 
+@pytest.mark.parametrize(("pause_s", "least_s"), [(800, 30), (1000, 10)])
+def test_a_type_was_missed_only_if_it_is_bought_again_within_a_quarter_of_an_hour(pause_s, least_s):
+    sim = start(SMALL, LARGE)
+    for finished in (1, 2):
+        sim.step_s = 20.0
+        sim.run(pause_s).step_s = 2.0
+        sim.engine.submit(1, seconds=2, CPU=8)
+        sim.until(lambda finished=finished: sim.engine.finished == finished)
+        stayed_s = sim.until(lambda: not sim.workers(), 200)
+    assert least_s <= stayed_s < least_s + 15
+
+
 def test_thinly_spread_work_is_gathered_but_half_of_the_workers_stay_open():
     sim = start(LARGE)
     for _ in range(6):
