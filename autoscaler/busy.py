@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from muster.engines.snapshot import EngineNode
-from muster.model import BusyReason
+from muster.status import BusyReason
 from muster.updater.agent.activity import Activity
 from muster.updater.plan import NodeReport, Progress
 

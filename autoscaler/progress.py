@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from muster.model import Failure, Instance, NodeState, NodeStatus, Role
+from muster.model import Instance, Role
+from muster.status import Failure, NodeState, NodeStatus
 from muster.updater.plan import NodeReport, Phase, Progress, StepReport
 
 _QUIET_STEP_S = 120.0

@@ -21,7 +21,7 @@ from muster import serde
 from muster.autoscaler.jobs.model import QUEUE_FILE, JobRecord, Queue, record_file
 from muster.autoscaler.jobs.store import RECENT_JOBS
 from muster.autoscaler.protocol import LOCK_FILE
-from muster.model import JobState, JobStatus
+from muster.status import JobState, JobStatus
 
 FILES = 2000
 FILE_BYTES = 4000

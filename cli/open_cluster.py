@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from muster.cli import output
 from muster.cli.options import ClusterFile
 from muster.errors import ConfigError
-from muster.model import Event, Note, Reporter
+from muster.events import Event, Note, Reporter
 
 if TYPE_CHECKING:
     from muster.cli.views.progress import ProgressView

@@ -23,8 +23,9 @@ from muster.cluster.results import (
     agree,
 )
 from muster.errors import ConfigError, MusterError
-from muster.model import Findings, JobStatus, Reporter, Status, ignore
+from muster.events import Findings, Reporter, ignore
 from muster.schemas.loading import Overrides, check, load_existing
+from muster.status import JobStatus, Status
 
 if TYPE_CHECKING:
     from muster.providers.base import BakedImage

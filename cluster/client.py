@@ -15,7 +15,8 @@ from muster.cluster import owners
 from muster.cluster.store import Store
 from muster.constants import SSH_CONNECT_TIMEOUT_S
 from muster.errors import CloudRefused, ConnectFailure, NoSuchCluster, NotReady, Unreachable, UsageError
-from muster.model import Instance, InstanceState, Reporter, Role, ignore
+from muster.events import Reporter, ignore
+from muster.model import Instance, InstanceState, Role
 from muster.providers import open_provider, provider_type
 from muster.schemas.config import ClusterConfig, Docker
 from muster.updater.transport.base import Stream, Transport

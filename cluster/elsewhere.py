@@ -10,7 +10,7 @@ from muster.cluster.results import count
 from muster.cluster.store import LaunchedCluster, file_identity, launched_clusters
 from muster.concurrency import in_background, outcome
 from muster.errors import MusterError, UsageError
-from muster.model import Note
+from muster.events import Note
 
 MOST_CHECKED = 5
 

@@ -11,7 +11,7 @@ from muster.cluster.results import Change, Confirm, Question, agree, count
 from muster.cluster.store import muster_home
 from muster.concurrency import in_background, outcome
 from muster.errors import Declined
-from muster.model import Note, Reporter, ignore
+from muster.events import Note, Reporter, ignore
 from muster.providers import open_inventory
 from muster.providers.base import BakedImage, Prices, price_key, total_price
 from muster.providers.inventory import ListedCluster

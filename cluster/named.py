@@ -13,7 +13,7 @@ from muster import serde
 from muster.cluster.client import AskPassphrase, ClusterClient
 from muster.cluster.store import muster_home
 from muster.errors import ConfigError, MusterError, UsageError
-from muster.model import Reporter
+from muster.events import Reporter
 from muster.registry import PROVIDERS
 from muster.schemas.config import ClusterConfig, FileRules
 from muster.schemas.loading import Overrides, load_existing

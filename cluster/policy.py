@@ -7,7 +7,7 @@ from typing import Any
 from muster.cluster.client import ClusterClient
 from muster.cluster.results import count
 from muster.errors import UsageError
-from muster.model import Note
+from muster.events import Note
 from muster.providers import provider_type
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from muster.model import CostLine, JobStatus, Market, NodeStatus, Problem, Resources
+from muster.model import Market, Problem, Resources
+from muster.status import CostLine, JobStatus, NodeStatus
 
 
 @dataclass(frozen=True)

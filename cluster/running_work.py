@@ -14,7 +14,8 @@ from muster.cluster.results import Change, count
 from muster.constants import REPORT_PERIOD_S, STATUS_CONNECT_TIMEOUT_S
 from muster.engines import engine_type
 from muster.errors import MusterError
-from muster.model import Instance, JobState, JobStatus, NodeState, NodeStatus, Role
+from muster.model import Instance, Role
+from muster.status import JobState, JobStatus, NodeState, NodeStatus
 from muster.updater.client import Agent
 from muster.updater.transport.base import Transport
 

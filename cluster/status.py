@@ -16,9 +16,10 @@ from muster.cluster.owners import NoKey, owner_of
 from muster.concurrency import in_background, outcome
 from muster.constants import LISTING_LAG_S, LISTING_PERIOD_S, STATUS_CONNECT_TIMEOUT_S, VERSION
 from muster.errors import CloudRefused, ConnectFailure, MusterError, NoSuchCluster, Unreachable, UsageError
-from muster.model import Cost, Instance, InstanceState, MonitorHealth, NodeState, NodeStatus, Role, Status
+from muster.model import Instance, InstanceState, Role
 from muster.providers.base import total_price
 from muster.schemas.config import ClusterConfig
+from muster.status import Cost, MonitorHealth, NodeState, NodeStatus, Status
 from muster.updater.plan import NodeReport, Progress
 
 

@@ -19,7 +19,8 @@ from muster.cluster.teardown.down import end_cluster
 from muster.cluster.teardown.signals import unwinding_on_sigterm
 from muster.cluster.up.command import up
 from muster.errors import CloudRefused, MusterError, Unreachable
-from muster.model import Instance, Market, Note, Role
+from muster.events import Note
+from muster.model import Instance, Market, Role
 from muster.providers import provider_type
 
 DEFAULT_RUN_MAX_HOURS = 6.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from muster.cluster.results import Change, Confirm, Question, agree
 from muster.errors import CloudRefused, Declined, UsageError
-from muster.model import Note, Reporter, ignore
+from muster.events import Note, Reporter, ignore
 from muster.providers import open_inventory, provider_type
 from muster.providers.volumes import Volume
 from muster.schemas.config import ClusterConfig

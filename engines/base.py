@@ -10,8 +10,9 @@ from typing import Protocol
 
 from muster.constants import RAY_PORT
 from muster.engines.snapshot import EngineNode, Snapshot
-from muster.model import Instance, JobStatus, Resources, Role, Status
+from muster.model import Instance, Resources, Role
 from muster.schemas.config import ClusterConfig, Commands
+from muster.status import JobStatus, Status
 from muster.updater.plan import NodeReport, Recipe
 
 

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from muster.cluster.api import Cluster
     from muster.cluster.results import DownResult, ExecResult, JobList, Question, UpOptions, UpPlan, UpResult
     from muster.errors import CloudRefused, ConfigError, MusterError, NoSuchCluster, NotReady, StepFailed, UsageError
-    from muster.model import Event, JobState, JobStatus, NodeState, NodeStatus, Note, Role, Status
+    from muster.events import Event, Note
+    from muster.model import Role
+    from muster.status import JobState, JobStatus, NodeState, NodeStatus, Status
 
 __all__ = [
     "CloudRefused",
@@ -40,7 +42,8 @@ __all__ = [
 ]
 __version__ = VERSION
 
-_HOMES = ("muster.model", "muster.errors", "muster.cluster.results", "muster.cluster.api")  # the lightest first
+# The lightest first.
+_HOMES = ("muster.errors", "muster.events", "muster.status", "muster.cluster.results", "muster.cluster.api")
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from muster.autoscaler.planner.model import Node, Policy
 from muster.engines.snapshot import Needs, PlacementGroup, Shape
-from muster.model import DemandStatus
+from muster.status import DemandStatus
 
 
 def whole_node(node_type: str) -> str:

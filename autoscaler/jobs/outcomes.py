@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from muster.autoscaler.jobs.model import Attempt, Job, Rank, StopCause
-from muster.model import JobState
+from muster.status import JobState
 from muster.updater.jobs import RunCause
 
 SPOT_RERUNS = 10  # for each job, beside its retries

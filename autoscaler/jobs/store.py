@@ -18,7 +18,7 @@ from muster.autoscaler.jobs.model import (
     secrets_file,
 )
 from muster.errors import UsageError
-from muster.model import JobStatus
+from muster.status import JobStatus
 
 if TYPE_CHECKING:
     from muster.autoscaler.monitor.interfaces import HeadFiles

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from muster.autoscaler.monitor.state import ClusterState
-from muster.model import UNKNOWN_TYPE, CostLine, Market, add_cost_lines, cost_line
+from muster.model import Market
+from muster.status import UNKNOWN_TYPE, CostLine, add_cost_lines, cost_line
 
 SAVE_PERIOD_S = 5.0
 

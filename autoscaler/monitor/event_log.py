@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 
 from muster.autoscaler.protocol import EVENTS_FILE, FORMAT_VERSION
 from muster.engines.base import Metric
-from muster.model import NodeState, Status, WaitReason
+from muster.status import NodeState, Status, WaitReason
 from muster.updater.paths import MONITOR_LOG
 
 LOG_BYTES = 5_000_000

@@ -11,9 +11,10 @@ from muster.autoscaler.monitor.calls import CallRunner
 from muster.autoscaler.monitor.worker import JoinDiagnosis
 from muster.autoscaler.protocol import Secrets, Spec
 from muster.engines.base import Engine, Metric
-from muster.model import Instance, Status
+from muster.model import Instance
 from muster.providers.base import Provider
 from muster.schemas.config import Docker
+from muster.status import Status
 from muster.updater.jobs import Keep, Run, RunEnd
 from muster.updater.plan import ClusterUsage, NodePlan, NodeReport
 

@@ -12,8 +12,9 @@ from muster.autoscaler.orders import offering_price, resources_of
 from muster.autoscaler.planner.model import Blocked, Mismatch, NodeTypePolicy, Policy
 from muster.autoscaler.planner.policy import labels_for, policy_for
 from muster.autoscaler.provisioner import Provisioner
-from muster.model import Market, Resources, WaitReason
+from muster.model import Market, Resources
 from muster.providers.base import Offering
+from muster.status import WaitReason
 
 _UNSEEN_HOST: Resources = {"CPU": 1}  # an existing host's size is known only once it has joined
 _NODE_ID_LABEL = "ray.io/node-id"

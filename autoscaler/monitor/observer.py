@@ -21,8 +21,9 @@ from muster.constants import LISTING_PERIOD_S, POLL_AFTER_S
 from muster.engines.base import Engine, StartedNode
 from muster.engines.snapshot import EngineNode, Needs, Snapshot
 from muster.errors import EngineAbsent, MusterError
-from muster.model import BusyReason, Instance
+from muster.model import Instance
 from muster.providers.base import Prices, Provider
+from muster.status import BusyReason
 from muster.updater.paths import REPORT_FILE
 from muster.updater.plan import NodeReport, Progress
 

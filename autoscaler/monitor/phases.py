@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from muster.autoscaler.busy import ENGINE_DOWN_BUSY_S, SILENT_NODE_BUSY_S
 from muster.constants import BOOT_DEADLINE_S, JOIN_DEADLINE_S
-from muster.model import NodeState
+from muster.status import NodeState
 
 SILENT_S = 30.0  # without a report
 SETUP_DEADLINE_S = 3 * 3600.0

@@ -9,8 +9,8 @@ from muster.autoscaler.node_plans import head_address
 from muster.autoscaler.planner.model import Policy
 from muster.constants import METRICS_PORT
 from muster.engines.base import ClusterSize, Engine, NodeGroup
-from muster.model import DemandStatus, Status, WaitReason
 from muster.providers import provider_type
+from muster.status import DemandStatus, Status, WaitReason
 
 WAITING_SAID_AFTER_S = 3.0  # a reason must last this long to be logged and told to drivers
 REPEAT_EXPLANATION_S = 15.0  # a demand that was gone this long is explained again

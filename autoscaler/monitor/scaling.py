@@ -17,8 +17,9 @@ from muster.autoscaler.planner.model import Blocked, Launch, Node, NodeTypePolic
 from muster.autoscaler.provisioner import Provisioner
 from muster.constants import SETUP_FAILURES_IN_A_ROW
 from muster.engines.snapshot import Demand, EngineNode, Needs, Shape
-from muster.model import Market, WaitReason
+from muster.model import Market
 from muster.providers.base import Offering
+from muster.status import WaitReason
 
 SETUP_RETRY_S = 1800.0  # for a type that has failed to set up too often
 GIVEN_UP_AFTER_S = 180.0  # a worker that has been silent this long is replaced, even while it is kept

@@ -15,8 +15,9 @@ from muster.autoscaler.protocol import Secrets, Spec
 from muster.autoscaler.provisioner import LaunchRequest
 from muster.engines import engine_type
 from muster.engines.snapshot import EngineNode, Needs, Snapshot
-from muster.model import BusyReason, Failure, Instance, InstanceState
+from muster.model import Instance, InstanceState
 from muster.providers.base import Prices
+from muster.status import BusyReason, Failure
 from muster.updater.plan import ClusterUsage, NodeReport, Progress
 
 LISTING_STALE_S = 60.0  # nothing is bought or given up on with an older listing

@@ -18,8 +18,8 @@ from muster.autoscaler.monitor.status_rows import absent_rows, head_row, total_u
 from muster.autoscaler.planner.consolidation import Waste, find_candidates
 from muster.autoscaler.protocol import MonitorStatus
 from muster.constants import VERSION
-from muster.model import Cost, Failure, MonitorHealth, NodeState, NodeStatus, Requested, Status, WaitReason
 from muster.schemas.config import ClusterConfig
+from muster.status import Cost, Failure, MonitorHealth, NodeState, NodeStatus, Requested, Status, WaitReason
 
 LONGEST_PERIOD_S = 5.0
 SAVING_PERIOD_S = 10.0

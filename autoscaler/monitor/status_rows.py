@@ -13,7 +13,8 @@ from muster.autoscaler.monitor.worker import Worker
 from muster.autoscaler.progress import describe_step, node_status, step_failure, step_state
 from muster.constants import JOIN_DEADLINE_S
 from muster.engines.snapshot import EngineNode
-from muster.model import BusyReason, Market, NodeState, NodeStatus, Role, Usage
+from muster.model import Market, Role
+from muster.status import BusyReason, NodeState, NodeStatus, Usage
 from muster.updater.plan import NodeReport, Progress
 
 

@@ -13,7 +13,8 @@ from muster.autoscaler.monitor.clock import ClockReading
 from muster.autoscaler.monitor.interfaces import HeadFiles
 from muster.autoscaler.monitor.worker import AppliedState
 from muster.autoscaler.provisioner import LaunchRequest
-from muster.model import CostLine, Failure, Instance
+from muster.model import Instance
+from muster.status import CostLine, Failure
 
 T = TypeVar("T")
 

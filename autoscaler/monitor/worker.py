@@ -10,7 +10,8 @@ from muster.autoscaler.monitor.phases import PHASES, WorkerPhase
 from muster.autoscaler.terminator import TeardownAction
 from muster.engines.snapshot import EngineNode
 from muster.errors import MusterError
-from muster.model import BusyReason, Failure, Instance, StringEnum
+from muster.model import Instance, StringEnum
+from muster.status import BusyReason, Failure
 from muster.updater.plan import NodeReport, Phase, Progress
 
 

@@ -16,7 +16,7 @@ from muster.autoscaler.planner.state import PlanState, Variant
 from muster.autoscaler.planner.words import amount, describe_selectors, duration, listed, plural
 from muster.constants import HELD_AFTER_S
 from muster.engines.snapshot import Demand
-from muster.model import DemandStatus, WaitReason
+from muster.status import DemandStatus, WaitReason
 
 Reason = tuple[WaitReason, str]
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from muster.model import DemandStatus, Resources, WaitReason
+from muster.model import Resources
+from muster.status import DemandStatus, WaitReason
 
 
 @dataclass(frozen=True)

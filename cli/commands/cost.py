@@ -15,7 +15,7 @@ from muster.cluster.api import Cluster
 from muster.cluster.cost.report import cost_of_all, cost_of_cluster
 from muster.cluster.named import is_known, open_named
 from muster.errors import UsageError
-from muster.model import ignore
+from muster.events import ignore
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 

@@ -13,7 +13,7 @@ import click
 from muster.cli import options, output, terminal
 from muster.cli.open_cluster import open_cluster
 from muster.cli.options import ClusterFile
-from muster.model import JobState, JobStatus
+from muster.status import JobState, JobStatus
 
 CANCELLED_CODE = 143  # as if ended by SIGTERM
 

@@ -18,7 +18,7 @@ from muster.cli.options import ClusterFile
 from muster.cli.views.layout import dim
 from muster.cli.views.status import status_view
 from muster.errors import NotReady
-from muster.model import Status
+from muster.status import Status
 
 
 @click.command("status")

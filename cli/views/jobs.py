@@ -9,7 +9,7 @@ from rich.text import Text
 
 from muster.cli.views import words
 from muster.cli.views.layout import Cell, aligned, cell, clipped, dim, first_line, heading, indented, joined
-from muster.model import JobState, JobStatus
+from muster.status import JobState, JobStatus
 
 _COLORS = {
     JobState.QUEUED: "yellow",

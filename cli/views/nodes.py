@@ -11,7 +11,8 @@ from rich.text import Text
 
 from muster.cli.views import words
 from muster.cli.views.layout import Cell, aligned, cell, clipped, dim, first_line, indented, joined, labelled
-from muster.model import Market, NodeState, NodeStatus, Role
+from muster.model import Market, Role
+from muster.status import NodeState, NodeStatus
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from muster.model import Failure, NodeState, NodeStatus, Status, WaitReason
+from muster.status import Failure, NodeState, NodeStatus, Status, WaitReason
 
 RESOLVES_ITSELF = (WaitReason.FITS, WaitReason.STARTING)
 

@@ -30,7 +30,7 @@ from muster.cli.views.layout import (
 )
 from muster.cli.views.nodes import grouped, node_lines, readiness
 from muster.cli.views.repeats import RESOLVES_ITSELF, without_repeats
-from muster.model import DemandStatus, Failure, NodeState, Status, Usage
+from muster.status import DemandStatus, Failure, NodeState, Status, Usage
 
 BAR_WIDTH = 24
 FRESH_S = 7.0  # a running monitor reports at least this often, so a younger status need not give its age

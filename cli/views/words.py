@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from muster.cluster.results import count as count
-from muster.model import Resources, Usage
+from muster.model import Resources
+from muster.status import Usage
 
 BYTE_RESOURCES = ("memory", "object_store_memory")
 _FIRST = ("CPU", "GPU", *BYTE_RESOURCES)

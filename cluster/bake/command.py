@@ -21,7 +21,8 @@ from muster.cluster.up.preflight import build_recipes
 from muster.cluster.up.rollback import undo_launches
 from muster.concurrency import in_background
 from muster.errors import ConfigError, Declined, MusterError, UsageError
-from muster.model import Instance, NodeRows, Note, Role
+from muster.events import NodeRows, Note
+from muster.model import Instance, Role
 from muster.providers import provider_type
 from muster.providers.base import BakedImage, PreflightResult
 from muster.providers.image_builder import ImageBuilder

@@ -17,8 +17,9 @@ from muster.cluster.head.connection import Deadline, HeadConnection
 from muster.cluster.up.wait import error_for
 from muster.concurrency import in_background
 from muster.errors import MusterError
-from muster.model import Instance, NodeState
+from muster.model import Instance
 from muster.providers import provider_type
+from muster.status import NodeState
 from muster.updater.client import Agent
 from muster.updater.files.digests import MountDigests
 from muster.updater.files.sync import push_mounts

@@ -14,7 +14,8 @@ from muster.cluster.head import head_files
 from muster.cluster.results import RunCost
 from muster.concurrency import in_background
 from muster.errors import MusterError
-from muster.model import Instance, NodeState, NodeStatus, Status
+from muster.model import Instance
+from muster.status import NodeState, NodeStatus, Status
 
 LAST_COUNT_WAIT_S = 1.5
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from muster import serde
 from muster.cluster.store import muster_home
-from muster.model import UNKNOWN_TYPE, CostLine, Market, NodeState, NodeStatus, Role, Status, add_cost_lines, cost_line
+from muster.model import Market, Role
+from muster.status import UNKNOWN_TYPE, CostLine, NodeState, NodeStatus, Status, add_cost_lines, cost_line
 
 SAME_START_S = 120.0  # the launch and the listing give slightly different times for one start
 UNSEEN_GAP_S = 30.0  # in a longer time without the monitor's count, workers may have come and gone

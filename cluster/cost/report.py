@@ -11,7 +11,7 @@ from muster.cluster.cost.history import ClusterRun, record_unseen_end, run_folde
 from muster.cluster.results import RunCost
 from muster.concurrency import in_background
 from muster.errors import MusterError, NoSuchCluster
-from muster.model import ignore
+from muster.events import ignore
 
 
 @dataclass(frozen=True)

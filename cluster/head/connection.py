@@ -10,7 +10,8 @@ from typing import TypeVar
 from muster import constants as limit
 from muster.cluster.client import KEY_FAILURES, ClusterClient, NodeConnection
 from muster.errors import CloudUnavailable, MusterError, NotReady, Unreachable
-from muster.model import Instance, InstanceState, Note
+from muster.events import Note
+from muster.model import Instance, InstanceState
 from muster.updater.transport.base import Transport
 
 EXPLAIN_KEY_AFTER_S = 10.0

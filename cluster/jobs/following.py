@@ -21,7 +21,8 @@ from muster.cluster.jobs.head import (
 from muster.cluster.jobs.output import JobOutput
 from muster.cluster.remote.streams import Write
 from muster.errors import NotReady
-from muster.model import JobState, JobStatus, Note
+from muster.events import Note
+from muster.status import JobState, JobStatus
 from muster.updater.jobs import JobRunner
 from muster.updater.transport.base import Transport
 

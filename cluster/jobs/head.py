@@ -12,7 +12,7 @@ from muster.cluster.head import head_files
 from muster.cluster.head.head_files import HeadView
 from muster.cluster.remote.reconnect import with_head
 from muster.errors import NotReady
-from muster.model import JobStatus
+from muster.status import JobStatus
 from muster.updater.transport.base import Transport
 
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from muster.cluster.client import ClusterClient
 from muster.cluster.head import head_files
 from muster.cluster.jobs.head import MONITOR_IS_DOWN, START_THE_MONITOR, look_up
 from muster.cluster.results import JobList
-from muster.model import JobStatus, Note
+from muster.events import Note
+from muster.status import JobStatus
 from muster.updater.transport.base import Transport
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from muster.cluster.remote.streams import Lines, Write
-from muster.model import Note, Reporter
+from muster.events import Note, Reporter
 from muster.updater.jobs import Output
 
 

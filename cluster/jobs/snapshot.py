@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from muster.errors import MusterError, UsageError
-from muster.model import Note, Reporter
+from muster.events import Note, Reporter
 from muster.schemas.config import FileRules
 from muster.serde import fingerprint
 from muster.updater.agent.jobs.snapshots import FILE, FOLDER, LINK, PROGRAM, object_digest

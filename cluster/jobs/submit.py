@@ -20,8 +20,9 @@ from muster.cluster.jobs.snapshot import send_snapshot, take_snapshot
 from muster.cluster.results import count
 from muster.concurrency import in_background, outcome
 from muster.errors import UsageError
-from muster.model import JobStatus, Note
+from muster.events import Note
 from muster.serde import fingerprint
+from muster.status import JobStatus
 from muster.updater.jobs import JobRunner
 from muster.updater.transport.base import Transport
 

@@ -15,7 +15,7 @@ from muster.cluster.remote import sent_mounts
 from muster.cluster.remote.everywhere import NodeResult, on_each, running_nodes
 from muster.cluster.results import count
 from muster.errors import MusterError, NotReady, UsageError
-from muster.model import Event, Note, Reporter, Transfer
+from muster.events import Event, Note, Reporter, Transfer
 from muster.schemas.config import Docker, FileRules
 from muster.updater.files import sync
 from muster.updater.files.digests import mount_target, mount_targets

@@ -16,7 +16,7 @@ from muster.cluster.remote.scripts import Multiplexer
 from muster.cluster.remote.streams import Streams, Write, relay
 from muster.constants import SIGNAL_GRACE_S, SSH_CONNECT_TIMEOUT_S
 from muster.errors import Interrupted, MusterError, Unreachable, UsageError
-from muster.model import Note
+from muster.events import Note
 from muster.schemas.config import Docker
 from muster.serde import fingerprint
 from muster.updater.shell import user_command

@@ -13,7 +13,7 @@ from muster.cluster.remote.streams import READ_BYTES
 from muster.concurrency import in_background, wait_all
 from muster.constants import RELAY_POLL_S
 from muster.errors import MusterError, Unreachable
-from muster.model import Note, Reporter
+from muster.events import Note, Reporter
 from muster.updater.transport.base import Stream, Transport
 
 LOOPBACK = "127.0.0.1"

@@ -14,7 +14,8 @@ from muster.cluster.remote.reconnect import with_head
 from muster.cluster.remote.streams import Lines, Streams, Write, relay, whole_lines
 from muster.constants import FOLLOW_SILENCE_S
 from muster.errors import ConnectFailure, MusterError, NotReady, Unreachable, UsageError
-from muster.model import Instance, Note
+from muster.events import Note
+from muster.model import Instance
 from muster.updater.paths import MONITOR_LOG, NODE_LOGS_DIR, SETUP_LOG
 
 NO_SUCH_FILE = 44  # an exit code that `cat` does not use

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from muster.cluster.client import KEY_FAILURES, ClusterClient, NodeConnection
 from muster.constants import RECONNECT_DEADLINE_S
 from muster.errors import CloudUnavailable, Unreachable
-from muster.model import Note
+from muster.events import Note
 
 RECONNECT_PAUSE_S = 2.0
 

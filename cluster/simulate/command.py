@@ -15,8 +15,8 @@ from muster.autoscaler.planner.words import listed
 from muster.cluster.simulate.scenario import read_scenario
 from muster.engines.snapshot import Needs, Shape
 from muster.errors import UsageError
-from muster.model import DemandStatus
 from muster.schemas.config import ClusterConfig, NodeType, Requirements
+from muster.status import DemandStatus
 
 _ADD_RESOURCES = "`simulate` looks nothing up: give each type its figures, such as `resources: {CPU: 4}`."
 

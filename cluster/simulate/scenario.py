@@ -12,12 +12,12 @@ from muster.autoscaler.planner.policy import labels_for
 from muster.autoscaler.planner.shapes import GPU, UNIT, units
 from muster.engines.snapshot import Demand, LabelRule, Needs, PlacementGroup, Shape, Strategy
 from muster.errors import UsageError
-from muster.model import NodeState
 from muster.schemas.config import ClusterConfig
 from muster.schemas.problems import Document, KeyPath, ProblemList, quote
 from muster.schemas.schema import Schema, merge, read_schema
 from muster.schemas.validation import validate
 from muster.schemas.yaml_reader import FileFormat, UnreadableFile, parse, read_text
+from muster.status import NodeState
 
 MAX_SCENARIO_NODES = 100_000
 

@@ -16,7 +16,8 @@ from muster.cluster.results import Change, Confirm, DownResult, Question, count
 from muster.cluster.teardown.instances import Teardown
 from muster.cluster.volumes import describe_kept
 from muster.errors import Declined
-from muster.model import Instance, InstanceState, Note, Role
+from muster.events import Note
+from muster.model import Instance, InstanceState, Role
 from muster.providers import provider_type
 from muster.providers.base import CleanupResult
 from muster.schemas.config import ClusterConfig

@@ -14,7 +14,8 @@ from muster.cluster.client import ClusterClient
 from muster.cluster.teardown.signals import run_to_end
 from muster.concurrency import in_background
 from muster.errors import CloudUnavailable
-from muster.model import Event, Instance, InstanceState, Note, Role
+from muster.events import Event, Note
+from muster.model import Instance, InstanceState, Role
 from muster.providers import provider_type
 from muster.providers.base import CleanupResult
 

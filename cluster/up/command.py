@@ -22,7 +22,7 @@ from muster.cluster.up.preflight import ClusterFacts, inspect, is_still_true
 from muster.cluster.up.preview import describe
 from muster.cluster.up.wait import HeadFailed
 from muster.errors import ClusterBusy, ConfigError, Declined, MusterError, StepFailed, UsageError
-from muster.model import Findings, Note
+from muster.events import Findings, Note
 
 PROMPT_PRICE_WAIT_S = 3.0
 UNATTENDED_PRICE_WAIT_S = 0.1

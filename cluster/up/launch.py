@@ -18,7 +18,8 @@ from muster.cluster.head.connection import Deadline
 from muster.concurrency import in_background, outcome
 from muster.constants import HEAD_POLL_S, LAUNCH_REPLAY_DEADLINE_S
 from muster.errors import CloudUnavailable, Fallback, LaunchRefused
-from muster.model import Instance, InstanceState, Note, Role
+from muster.events import Note
+from muster.model import Instance, InstanceState, Role
 from muster.providers import provider_type
 from muster.providers.base import EndRefused, LaunchConfig, Prices
 

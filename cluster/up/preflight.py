@@ -20,7 +20,8 @@ from muster.concurrency import in_background, outcome
 from muster.constants import HEAD_POLL_S, LISTING_LAG_S, STATUS_CONNECT_TIMEOUT_S
 from muster.engines import engine_type
 from muster.errors import NotReady, Unreachable
-from muster.model import Instance, Note, Role
+from muster.events import Note
+from muster.model import Instance, Role
 from muster.providers import provider_type
 from muster.providers.base import HEAD_KEY, PreflightResult, Prices
 from muster.schemas.config import ClusterConfig, Commands

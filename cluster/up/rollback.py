@@ -18,7 +18,8 @@ from muster.cluster.teardown.instances import Teardown
 from muster.cluster.up.launch import LaunchRecord
 from muster.constants import LAUNCH_REPLAY_DEADLINE_S, SETUP_FAILURES_IN_A_ROW
 from muster.errors import MusterError, StepFailed
-from muster.model import Event, Instance, NodeRows, Note, Role
+from muster.events import Event, NodeRows, Note
+from muster.model import Instance, Role
 from muster.providers.base import Prices, total_price
 
 UNANSWERED_LAUNCH_S = 10.0  # how long to keep listing after a launch that got no answer

@@ -10,7 +10,8 @@ import msgspec
 from muster.autoscaler.orders import is_outdated
 from muster.cluster.client import ClusterClient, pick_head
 from muster.errors import ConfigError
-from muster.model import Instance, Note, Problem
+from muster.events import Note
+from muster.model import Instance, Problem
 from muster.providers import provider_type
 from muster.providers.base import HEAD_KEY, LaunchConfig, NodeTypeOfferings, PreflightResult
 from muster.providers.volumes import Volume, VolumeStore

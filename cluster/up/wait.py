@@ -19,7 +19,9 @@ from muster.cluster.head.head_files import HeadView
 from muster.cluster.up import refusals
 from muster.cluster.up.head_setup import HeadSetup, revive_agent
 from muster.errors import CloudRefused, MusterError, NotReady, StepFailed
-from muster.model import Failure, Instance, InstanceState, NodeRows, NodeState, NodeStatus, Note, Role
+from muster.events import NodeRows, Note
+from muster.model import Instance, InstanceState, Role
+from muster.status import Failure, NodeState, NodeStatus
 from muster.updater.paths import MONITOR_LOG
 from muster.updater.plan import NodeReport, Progress
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from muster.engines.base import ClusterSize, NodeEnd, StartedNode
 from muster.engines.snapshot import EngineNode, Snapshot
-from muster.model import JobStatus, Role, Status
+from muster.model import Role
+from muster.status import JobStatus, Status
 
 
 class NoEngine:

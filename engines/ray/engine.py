@@ -17,7 +17,7 @@ from muster.engines.ray.publishing import to_cluster_config, to_state
 from muster.engines.ray.reading import demand_lag_s, to_snapshot
 from muster.engines.ray.submissions import Submissions
 from muster.engines.snapshot import EngineNode, Snapshot
-from muster.model import JobStatus, Status
+from muster.status import JobStatus, Status
 
 _AUTOSCALER = "autoscaler.AutoscalerStateService"
 _EVERY_JOB = b"\xff" * 4

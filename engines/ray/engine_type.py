@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from muster.constants import RAY_LOAD_PERIOD_MS, RAY_PORT
 from muster.engines.base import ClusterSize, Engine, EngineType, Metric, NodeSettings, NodeWiring
 from muster.engines.ray import commands, metrics, wiring
-from muster.model import Role, Status
+from muster.model import Role
 from muster.schemas.config import ClusterConfig, Commands
+from muster.status import Status
 from muster.updater.plan import Recipe
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from muster.engines.base import ClusterSize, Metric
-from muster.model import NodeState, Status
+from muster.status import NodeState, Status
 
 ON_THE_WAY = (NodeState.LAUNCHING, NodeState.BOOTING, NodeState.SETTING_UP, NodeState.STARTING)
 RECENT_S = 1800.0

@@ -5,7 +5,8 @@ from __future__ import annotations
 from muster.engines.base import ClusterSize
 from muster.engines.ray import messages_pb2 as messages
 from muster.engines.ray.metrics import ON_THE_WAY
-from muster.model import DemandStatus, NodeStatus, Resources, Status, WaitReason
+from muster.model import Resources
+from muster.status import DemandStatus, NodeStatus, Status, WaitReason
 
 ENGINE_FAILURES_SHOWN = 20  # all that `ray status` prints
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from muster.engines.ray.gcs import Gcs
-from muster.model import JobState, JobStatus
+from muster.status import JobState, JobStatus
 
 LONGEST_TEXT = 200
 

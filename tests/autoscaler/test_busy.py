@@ -6,7 +6,7 @@ import pytest
 
 from muster.autoscaler.busy import ENGINE_DOWN_BUSY_S, SILENT_NODE_BUSY_S, Evidence, holds_work, why_busy
 from muster.engines.snapshot import EngineNode
-from muster.model import BusyReason
+from muster.status import BusyReason
 from muster.updater.plan import NodeReport, Phase, Progress, StepReport
 
 IDLE = EngineNode("i-1", "raylet", "10.0.0.1", {"CPU": 2}, {"CPU": 2}, idle_s=50)

@@ -17,8 +17,8 @@ from muster.cluster.results import DownResult
 from muster.cluster.teardown import down
 from muster.cluster.up import refusals
 from muster.cluster.up.apply import UpRun
-from muster.model import BusyReason
 from muster.schemas.config import Limits
+from muster.status import BusyReason
 from muster.updater.agent import safeguards
 from tests.chaos.life import Life
 from tests.fake.laptop import Laptop

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from muster import serde
 from muster.autoscaler.protocol import STATUS_FILE, MonitorStatus
-from muster.model import Instance, InstanceState, Role, Status
+from muster.model import Instance, InstanceState, Role
+from muster.status import Status
 
 ROOT = Path(__file__).parents[2]
 CONFIG = "cluster_name: demo\nprovider: {type: embedded}\n"

@@ -1,16 +1,15 @@
 """Made-up clusters for the views."""
 
 from muster.cluster.results import Change, TypeRow, UpPlan, UpResult
-from muster.model import (
+from muster.model import Market, Role
+from muster.status import (
     Cost,
     DemandStatus,
     Failure,
-    Market,
     MonitorHealth,
     NodeState,
     NodeStatus,
     Requested,
-    Role,
     Status,
     Usage,
     WaitReason,

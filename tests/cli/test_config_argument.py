@@ -13,7 +13,7 @@ from muster.cluster.client import ClusterClient
 from muster.cluster.head import head_files
 from muster.cluster.named import keep_config, open_named
 from muster.errors import UsageError
-from muster.model import ignore
+from muster.events import ignore
 
 AWS = "cluster_name: {}\nprovider: {{type: aws, region: {}}}\n"
 

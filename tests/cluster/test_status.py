@@ -3,7 +3,8 @@
 import pytest
 
 from muster.cluster.status import from_cloud
-from muster.model import InstanceState, NodeState
+from muster.model import InstanceState
+from muster.status import NodeState
 from tests.cluster.scene import config, node
 
 

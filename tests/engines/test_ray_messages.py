@@ -18,7 +18,8 @@ from muster.engines.ray.publishing import to_cluster_config, to_state
 from muster.engines.ray.reading import to_snapshot
 from muster.engines.snapshot import Demand, EngineNode, LabelRule, Shape
 from muster.errors import EngineDown
-from muster.model import DemandStatus, Failure, NodeState, NodeStatus, Role, Status, WaitReason
+from muster.model import Role
+from muster.status import DemandStatus, Failure, NodeState, NodeStatus, Status, WaitReason
 from tests.providers.nodes import cluster
 
 GROUP = "ab" * 18

@@ -19,11 +19,12 @@ from muster.engines.base import ClusterSize, NodeEnd, NodeGroup
 from muster.engines.ray.wiring import RAY_WORK
 from muster.engines.snapshot import Demand, LabelRule, Shape
 from muster.errors import EngineDown
-from muster.model import BusyReason, Failure, NodeState, NodeStatus, Role, Status
+from muster.model import Role
 from muster.providers.embedded import reaper
 from muster.providers.embedded.provider import EmbeddedProvider
 from muster.schemas.config import Commands, Step
 from muster.serde import write_private
+from muster.status import BusyReason, Failure, NodeState, NodeStatus, Status
 from muster.updater.plan import NodeReport, Progress
 from muster.updater.transport.local import LocalTransport
 from tests.engines.wiring import wire_node

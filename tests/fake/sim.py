@@ -13,8 +13,9 @@ from muster.autoscaler.node_plans import head_plan
 from muster.autoscaler.orders import make_order
 from muster.autoscaler.protocol import Held, MonitorStatus, Rollout, Secrets, Spec
 from muster.engines.none.engine import NoEngine
-from muster.model import NodeState, Role
+from muster.model import Role
 from muster.providers.base import HEAD_KEY, LaunchConfig
+from muster.status import NodeState
 from muster.updater.paths import REPORT_FILE
 from tests.fake.clock import Clock, FakeCalls, Killed
 from tests.fake.cloud import CPUS, FakeCloud, preflight

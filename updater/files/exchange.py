@@ -15,7 +15,7 @@ from typing import Any
 from muster.concurrency import in_background
 from muster.constants import PROCESS_EXIT_WAIT_S
 from muster.errors import MusterError
-from muster.model import Reporter, Transfer
+from muster.events import Reporter, Transfer
 from muster.schemas.config import FileRules
 from muster.updater.files.bundle import NO_PYTHON, node_command, opening
 from muster.updater.files.disk import FileWriter

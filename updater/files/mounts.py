@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from muster.model import Note, Reporter
+from muster.events import Note, Reporter
 from muster.schemas.config import FileRules
 from muster.updater.files.tree import Selection
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from muster.errors import UsageError
-from muster.model import Note, Reporter, ignore
+from muster.events import Note, Reporter, ignore
 from muster.schemas.config import Docker, FileRules
 from muster.updater.files.container import Container
 from muster.updater.files.digests import mount_target

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from muster.autoscaler.monitor.state import ClusterState
-from muster.model import Failure
+from muster.status import Failure
 
 PERIOD_S = 6.0  # changes within this time share a line; Ray holds back one that resembles another of the last 5 s
 LOSSES_NAMED = 3

@@ -20,7 +20,8 @@ from muster.autoscaler.planner.model import Launch, Node
 from muster.autoscaler.planner.work_age import WorkAge
 from muster.engines.base import Engine
 from muster.engines.snapshot import Needs
-from muster.model import BusyReason, Market
+from muster.model import Market
+from muster.status import BusyReason
 
 REVIEW_PERIOD_S = 5.0
 PATIENCE_S = {  # how long a worker must have been wasteful

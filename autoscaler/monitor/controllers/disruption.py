@@ -20,7 +20,7 @@ from muster.constants import JOIN_DEADLINE_S
 from muster.engines.base import Engine
 from muster.engines.snapshot import EngineNode
 from muster.errors import Fallback, LaunchRefused
-from muster.model import Failure
+from muster.status import Failure
 
 T = TypeVar("T")
 

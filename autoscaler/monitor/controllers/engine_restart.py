@@ -8,7 +8,7 @@ from muster.autoscaler.monitor.calls import Callee, RepeatedCall, backoff_s
 from muster.autoscaler.monitor.interfaces import MonitorIO
 from muster.autoscaler.monitor.state import ClusterState
 from muster.constants import JOIN_DEADLINE_S
-from muster.model import BusyReason, Failure
+from muster.status import BusyReason, Failure
 from muster.updater.plan import NodeReport, Phase, Progress
 
 FIRST_DELAY_S = 10.0  # time enough for someone's own `ray stop; ray start`

@@ -15,8 +15,9 @@ from muster.autoscaler.monitor.state import ClusterState
 from muster.autoscaler.monitor.worker import Worker
 from muster.constants import BOOT_DEADLINE_S, FAILURE_LINES, JOIN_DEADLINE_S
 from muster.errors import ConnectFailure, Fallback, LaunchRefused, Unreachable
-from muster.model import EndCause, Failure
+from muster.model import EndCause
 from muster.providers import provider_type
+from muster.status import Failure
 from muster.updater.plan import Progress
 
 REPAIR_MEMORY_S = 600.0  # an engine that dies again this soon is not restarted again

@@ -15,9 +15,10 @@ from muster.autoscaler.provisioner import LaunchRequest, Provisioner
 from muster.autoscaler.unavailable import describe
 from muster.constants import JOIN_DEADLINE_S, LISTING_LAG_S
 from muster.errors import CloudUnavailable, LaunchRefused, MusterError
-from muster.model import Failure, Instance, Role
+from muster.model import Instance, Role
 from muster.providers import provider_type
 from muster.providers.base import Offering, Provider
+from muster.status import Failure
 
 LAUNCHES_AT_ONCE = 4
 FIRST_PRICES_WAIT_S = 5.0

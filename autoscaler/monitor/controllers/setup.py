@@ -21,7 +21,7 @@ from muster.autoscaler.node_plans import launch_usage, worker_plan
 from muster.autoscaler.progress import step_failure
 from muster.constants import POLL_AFTER_S, REJECTED_KEY_RETRY_S, REPORT_PERIOD_S, SETUP_FAILURES_IN_A_ROW
 from muster.errors import ConnectFailure, MusterError, Unreachable
-from muster.model import Failure
+from muster.status import Failure
 from muster.updater.plan import NodeReport, Phase, Progress
 
 T = TypeVar("T")

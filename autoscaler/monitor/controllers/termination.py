@@ -13,9 +13,10 @@ from muster.autoscaler.monitor.worker import Termination, Worker
 from muster.autoscaler.terminator import TeardownAction, TeardownResult, Terminator, teardown_action
 from muster.constants import LISTING_LAG_S
 from muster.errors import CloudUnavailable, MusterError
-from muster.model import Failure, InstanceState
+from muster.model import InstanceState
 from muster.providers import provider_type
 from muster.providers.base import Provider
+from muster.status import Failure
 
 CLOSING_PATIENCE_S = 300.0  # a head that cannot end itself through the API then powers off
 HEAD_RETRY_S = 2.0

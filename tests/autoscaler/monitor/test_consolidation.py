@@ -9,7 +9,8 @@ from muster.autoscaler.monitor.controllers.consolidation import LONG_RUNNING_S, 
 from muster.autoscaler.planner.consolidation import Waste
 from muster.engines.snapshot import Demand, Shape
 from muster.errors import EngineDown
-from muster.model import Market, NodeState
+from muster.model import Market
+from muster.status import NodeState
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import running
 

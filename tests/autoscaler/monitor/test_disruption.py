@@ -3,7 +3,8 @@
 import pytest
 
 from muster.autoscaler.busy import SILENT_NODE_BUSY_S
-from muster.model import InstanceState, Market, NodeState
+from muster.model import InstanceState, Market
+from muster.status import NodeState
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import Sim, running
 

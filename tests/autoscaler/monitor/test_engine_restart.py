@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from muster.autoscaler.monitor.controllers.engine_restart import SHORT_LIVES_WITH_STATE
-from muster.model import NodeState
+from muster.status import NodeState
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import Sim, running
 

@@ -10,7 +10,8 @@ from muster.autoscaler.jobs.model import QUEUE_FILE, JobSpec, Queue, record_file
 from muster.autoscaler.jobs.outcomes import SPOT_RERUNS
 from muster.autoscaler.requests import ANSWERS_DIR, REQUESTS_DIR, Answer, CancelJobRequest, SubmitJobRequest
 from muster.errors import EngineDown
-from muster.model import BusyReason, JobState, JobStatus, Role
+from muster.model import Role
+from muster.status import BusyReason, JobState, JobStatus
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import running
 

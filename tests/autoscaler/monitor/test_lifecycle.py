@@ -7,8 +7,8 @@ import pytest
 from muster.autoscaler.monitor.scaling import SETUP_RETRY_S
 from muster.autoscaler.monitor.worker import JoinDiagnosis
 from muster.constants import BOOT_DEADLINE_S
-from muster.model import NodeState, WaitReason
 from muster.schemas.config import Commands, Step
+from muster.status import NodeState, WaitReason
 from tests.fake.configs import START, cluster, kind
 from tests.fake.sim import Sim, running
 

@@ -5,7 +5,8 @@ import pytest
 from muster.autoscaler import protocol
 from muster.autoscaler.monitor.controllers.limits import LEAST_WARNING_S
 from muster.autoscaler.monitor.controllers.termination import CLOSING_PATIENCE_S
-from muster.model import InstanceState, Role, WaitReason
+from muster.model import InstanceState, Role
+from muster.status import WaitReason
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import Sim, running
 

@@ -6,7 +6,8 @@ import pytest
 
 from muster.autoscaler.planner.policy import ZONE_LABEL, labels_for
 from muster.engines.snapshot import Demand, LabelRule, Shape
-from muster.model import Market, WaitReason
+from muster.model import Market
+from muster.status import WaitReason
 from muster.updater.agent.activity import HUNG_STEP_S
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import running

@@ -7,8 +7,9 @@ import pytest
 from muster.autoscaler.monitor.calls import Callee
 from muster.engines.snapshot import Demand, Shape
 from muster.errors import Fallback, LaunchRefused
-from muster.model import EndCause, InstanceState, Market, NodeState, WaitReason
+from muster.model import EndCause, InstanceState, Market
 from muster.providers.base import Offering
+from muster.status import NodeState, WaitReason
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import Sim, running
 

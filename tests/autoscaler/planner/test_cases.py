@@ -8,7 +8,7 @@ import yaml
 from muster.autoscaler.planner import plan
 from muster.autoscaler.planner.model import Blocked, NodeTypePolicy, Policy
 from muster.engines.snapshot import Demand, LabelRule, Needs, PlacementGroup, Shape
-from muster.model import WaitReason
+from muster.status import WaitReason
 from tests.autoscaler.planner.builders import applied, demand, launched, node
 
 CASES = yaml.safe_load(Path(__file__).with_name("cases.yaml").read_text())

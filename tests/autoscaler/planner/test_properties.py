@@ -7,7 +7,7 @@ import pytest
 from muster.autoscaler.planner import plan
 from muster.autoscaler.planner.model import Blocked, NodeTypePolicy, Policy
 from muster.engines.snapshot import Demand, Needs, PlacementGroup, Shape
-from muster.model import WaitReason
+from muster.status import WaitReason
 from tests.autoscaler.planner.builders import applied, launched, node
 
 SEEDS = range(100)

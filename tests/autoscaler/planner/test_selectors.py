@@ -10,7 +10,7 @@ import pytest
 from muster.autoscaler.planner import plan
 from muster.autoscaler.planner.model import Blocked, NodeTypePolicy, Policy
 from muster.engines.snapshot import Demand, LabelRule, Needs, PlacementGroup, Shape
-from muster.model import WaitReason
+from muster.status import WaitReason
 from tests.autoscaler.planner.brute_force import BruteForce, matches
 from tests.autoscaler.planner.builders import node
 

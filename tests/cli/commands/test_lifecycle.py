@@ -12,7 +12,7 @@ from muster.cluster.api import Cluster
 from muster.cluster.client import ClusterClient
 from muster.cluster.results import DownResult, Question, UpOptions
 from muster.errors import NoSuchCluster
-from muster.model import NodeRows, Note, Transfer
+from muster.events import NodeRows, Note, Transfer
 from muster.providers.base import BakedImage
 from muster.schemas.config import ClusterConfig, ProviderConfig
 from tests.cli import samples

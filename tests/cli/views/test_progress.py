@@ -11,7 +11,8 @@ from muster.cli import output
 from muster.cli.views.progress import ProgressView, changed_lines
 from muster.cluster.results import Change, Question
 from muster.errors import UsageError
-from muster.model import NodeRows, NodeState
+from muster.events import NodeRows
+from muster.status import NodeState
 from tests.cli import samples
 
 NOW = time.time()

@@ -12,7 +12,7 @@ from muster import serde
 from muster.autoscaler.protocol import MonitorStatus
 from muster.cli.views import words
 from muster.cli.views.status import status_view
-from muster.model import NodeState, Usage
+from muster.status import NodeState, Usage
 from tests.cli import samples
 
 NOW = time.time()

@@ -11,7 +11,8 @@ from muster.cluster.client import ClusterClient
 from muster.cluster.cost import history, report
 from muster.cluster.cost.ending import final_cost
 from muster.errors import CloudRefused, NoSuchCluster
-from muster.model import Cost, Role
+from muster.model import Role
+from muster.status import Cost
 from tests.fake.configs import cluster, kind
 from tests.fake.sim import running
 

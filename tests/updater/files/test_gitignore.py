@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from muster.model import Note
+from muster.events import Note
 from muster.schemas.config import FileRules
 from muster.updater.files.mounts import mount_selection
 from muster.updater.files.sync import push_mounts, relay

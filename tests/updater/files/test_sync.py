@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from muster.errors import MusterError
-from muster.model import Note, Transfer
+from muster.events import Note, Transfer
 from muster.schemas.config import FileRules
 from muster.updater.agent import OLDEST_PYTHON
 from muster.updater.files import bundle, sender

@@ -8,7 +8,7 @@ from muster.autoscaler.monitor.calls import Callee, RepeatedCall
 from muster.autoscaler.monitor.interfaces import MonitorIO
 from muster.autoscaler.monitor.state import ClusterState
 from muster.engines.base import Engine
-from muster.model import JobState, JobStatus
+from muster.status import JobState, JobStatus
 from muster.updater.plan import DetachedRun
 
 ENGINE_PERIOD_S = 2.0

@@ -21,7 +21,8 @@ from muster.autoscaler.monitor.state import ClusterState
 from muster.autoscaler.requests import Answer, CancelJobRequest, SubmitJobRequest
 from muster.engines.base import Engine
 from muster.errors import MusterError, NotReady, UsageError
-from muster.model import BusyReason, DemandStatus, JobState, Market
+from muster.model import Market
+from muster.status import BusyReason, DemandStatus, JobState
 from muster.updater.plan import Progress
 
 MOST_UNFINISHED = 1000
