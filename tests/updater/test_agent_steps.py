@@ -1,5 +1,6 @@
 """Steps, through the real agent."""
 
+import json
 import os
 import signal
 import subprocess
@@ -9,9 +10,9 @@ import pytest
 
 from muster.errors import MusterError
 from muster.model import Role
-from muster.serde import loads
+from muster.serde import dumps, loads
 from muster.updater import client
-from muster.updater.agent import OLDEST_PYTHON, layout, setup_log
+from muster.updater.agent import OLDEST_PYTHON, caller, layout, setup_log
 from muster.updater.bundle import Bundle, agent_bundle
 from muster.updater.plan import NodeReport, Progress
 from muster.updater.recipe import preview
@@ -60,7 +61,15 @@ def test_steps_run_once_and_a_failure_is_tried_again(node):
     assert (again.progress, again.plan_id, again.steps_run, again.steps_skipped) == (Progress.DONE, "next", 0, 1)
     assert again.start_stamp == done.start_stamp != ""
     assert preview(wanted, again) == ()
-    wait_until(lambda: loads(NodeReport, (node.home / layout.REPORT).read_bytes()).plan_id == "next")
+
+
+def test_the_reports_file_names_a_plan_by_the_time_that_the_plan_is_accepted(node, monkeypatch):
+    node.agent.install()
+    monkeypatch.chdir(node.home)
+    for plan_id in map(str, range(50)):
+        # Not through a new process, whose exit would give the daemon time to catch up.
+        caller.ask(agent_bundle().path, "submit", json.loads(dumps(plan(id=plan_id))))
+        assert loads(NodeReport, (node.home / layout.REPORT).read_bytes()).plan_id == plan_id
 
 
 def test_commands_as_people_write_them(node):

@@ -54,6 +54,7 @@ class Daemon:
         self._wake = threading.Event()
         self._report_due = threading.Event()
         self._submitting = threading.Lock()
+        self._publishing = threading.Lock()  # or an older report could be written over a newer one
         self._runner = runner = Runner(boot, self._request_report)
         self._supervisor = ServiceSupervisor(boot) if systemd.is_service() else Supervisor(boot)
         self._enforcer = Enforcer(boot, saved, runner.plan, runner.earlier_plan if saved else None)
@@ -133,14 +134,15 @@ class Daemon:
         return self._reporter.report(self._runner.progress(), plan["work_patterns"] if plan else (), fresh=fresh)
 
     def _publish(self) -> None:
-        self._published = self._report()
-        plan, line = self._runner.plan, layout.to_line(self._published)
-        if plan and plan["uplink"]:
-            self._uplink.offer(plan["uplink"], line)
-        if not self._scrubbed:
-            self._enforcer.save(self._contact(), follows_plan=self._follows_plan())
-            with contextlib.suppress(OSError):
-                layout.write_private(layout.REPORT, line)
+        with self._publishing:
+            self._published = self._report()
+            plan, line = self._runner.plan, layout.to_line(self._published)
+            if plan and plan["uplink"]:
+                self._uplink.offer(plan["uplink"], line)
+            if not self._scrubbed:
+                self._enforcer.save(self._contact(), follows_plan=self._follows_plan())
+                with contextlib.suppress(OSError):
+                    layout.write_private(layout.REPORT, line)
 
     def _contact(self) -> Contact:
         plan = self._runner.plan
@@ -259,7 +261,7 @@ class Daemon:
             with self._submitting:
                 self._runner.accept(argument)
                 self._enforcer.take_plan(argument)
-                self._enforcer.save(Contact(), follows_plan=True)
+                self._publish()  # before the answer, since `up` then reads the report's file
         elif verb == "restart":
             with self._submitting:
                 plan = self._runner.plan
