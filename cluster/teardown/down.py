@@ -32,7 +32,7 @@ def down(
     confirm: Confirm,
     unattended: bool = True,
 ) -> DownResult:
-    """Ask, and end the cluster. Unless it is `unattended`, the question names the work that is running."""
+    """Ask, and end the cluster. Unless it is `unattended`, the question names another owner and the running work."""
     config = client.config
     silent = ClusterClient(config, file=client.file)
     asked = ask_for_last_count(silent) if unattended and not workers_only else None
@@ -43,13 +43,14 @@ def down(
         config, instances, terminate=terminate, workers_only=workers_only, keep_min_workers=keep_min_workers
     )
     changes = _changes(instances, action_for, existing_hosts=provider_type(config).existing_hosts)
+    question = f"End {'the workers of ' if workers_only else ''}{config.name}?"
     if not unattended:
         from muster.cluster.running_work import lost_work
 
         ending = [instance for instance in instances if action_for(instance) is not TeardownAction.KEEP]
         changes += lost_work(client, pick_head(instances), ending)
-    question = f"End {'the workers of ' if workers_only else ''}{config.name}?"
-    if changes and not confirm(Question(naming_owner(question, client, instances), changes=changes)):
+        question = naming_owner(question, client, instances)
+    if changes and not confirm(Question(question, changes=changes)):
         raise Declined
     if workers_only:
         return end_cluster(client, instances, action_for)
