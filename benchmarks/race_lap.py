@@ -95,7 +95,7 @@ class Lap:
         return timed(self.program, *words, self.config, log=self.log)
 
     def record(self, name, value):
-        self.figures[name] = None if value is None else round(value, 2)
+        self.figures[name] = None if value is None else round(value, 3)
         print(self.name, name, self.figures[name], file=sys.stderr, flush=True)
 
     def leave_stopped_nodes(self):

@@ -16,7 +16,7 @@ Document = dict[str, Any]
 Severity = Literal["error", "warning"]
 
 LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")  # as YAML counts lines
-_CREDENTIAL = re.compile(r"(aws_(?:credentials?|secret|session_token|access_key)\w{0,40})\W.*", re.IGNORECASE)
+_CREDENTIAL = r"(?i)(aws_(?:credentials?|secret|session_token|access_key)\w{0,40})\W.*"
 _QUOTED_CHARS = 60
 
 
@@ -123,7 +123,7 @@ class ProblemList:
         nearby = self.lines[max(0, position.line - 8) : position.line]
         if not position.path and any("aws_credentials" in line for line in nearby):
             return ""  # a syntax error: nothing tells which part of the line is the secret
-        return _CREDENTIAL.sub(r"\1 (hidden)", self.lines[position.line - 1])
+        return re.sub(_CREDENTIAL, r"\1 (hidden)", self.lines[position.line - 1])
 
 
 def may_hold_secret(path: KeyPath) -> bool:

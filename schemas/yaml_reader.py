@@ -29,7 +29,7 @@ _PASTED = (
     (r"```", "it is a Markdown code fence", "Remove the lines that start with three backticks."),
     (r"<{7}|={7}|>{7}", "it is a merge conflict's marker", "Resolve the conflict."),
 )
-_ODD_SPACE = re.compile(r" *(-|[\w.-]+:)?[\xa0\u2007\u202f\u3000]")
+_ODD_SPACE = r" *(-|[\w.-]+:)?[\xa0\u2007\u202f\u3000]"
 _QUOTE_IT = "Put the whole value in single quotes, or write it as a `|` block."
 
 
@@ -152,7 +152,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> UnreadableFi
         if re.match(pattern, lines[number]):
             return UnreadableFile("not_yaml", f"{start}: {cause}", fix, number + 1, column + 1)
     for index in range(max(0, number - 5), number + 1):
-        if found := _ODD_SPACE.match(lines[index]):
+        if found := re.match(_ODD_SPACE, lines[index]):
             message = f"not YAML, at line {index + 1}: it has a no-break space, as text copied from a web page does"
             return UnreadableFile("not_yaml", message, "Retype the spaces.", index + 1, found.end())
     message = f"{start}: {error.problem} {error.context or ''}".strip()

@@ -6,7 +6,8 @@ import hashlib
 import os
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from muster import serde
 from muster.cluster.client import ClusterClient
@@ -14,23 +15,20 @@ from muster.schemas.config import FileRules
 from muster.updater.files.mounts import mount_selection
 
 
-@dataclass(frozen=True)
-class MountScan:
+class MountScan(msgspec.Struct, frozen=True):
     """One mount's source at one moment."""
 
     stamp: str  # changes with any name, size, time or mode
     names: tuple[str, ...]  # relative to the source, with each byte as one character
 
 
-@dataclass(frozen=True)
-class _Stamps:
+class _Stamps(msgspec.Struct, frozen=True):
     head: str
     stamps: Mapping[str, str]  # by target
     version: int = 1
 
 
-@dataclass(frozen=True)
-class _Names:
+class _Names(msgspec.Struct, frozen=True):
     """Kept apart from the stamps, since every `exec` reads those."""
 
     head: str

@@ -18,11 +18,9 @@ _ARGUMENTS = re.compile(
 )
 _WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\$\([^()]*\)|`[^`]*`|\\\S|[^\s'"\\<>])+"""
 # A flag with its value, or else another word, so that nothing inside quotes is taken for a flag.
-_FLAG = re.compile(
-    rf"{_GAP}(?P<name>--[\w-]+)(?:(?:=|{_GAP}(?!-|[\d&]?[<>]))(?P<value>{_WORD}))?|{_WORD}",
-)
-_BLOCK = re.compile(r"[ \t]*(?<![\w-])--block(?![\w=-])")
-_SUPERVISED = re.compile(r"\b(?:ExecStart|systemd-run|tmux|screen|(?:docker|podman)\s+run|command\s*=)")
+_FLAG = rf"{_GAP}(?P<name>--[\w-]+)(?:(?:=|{_GAP}(?!-|[\d&]?[<>]))(?P<value>{_WORD}))?|{_WORD}"
+_BLOCK = r"[ \t]*(?<![\w-])--block(?![\w=-])"
+_SUPERVISED = r"\b(?:ExecStart|systemd-run|tmux|screen|(?:docker|podman)\s+run|command\s*=)"
 _PORT = re.compile(rf"""(?<![\w-])--port(?:=|{_GAP})["']?(?:(\d+)|\$\{{?(\w+)(?::?-(\d+))?)""")
 
 
@@ -63,8 +61,8 @@ def unblocked(text: str) -> str:
     """Remove --block, except where something other than the step itself waits on the command."""
     for call in reversed(list(_calls(text))):
         in_background = re.match(r"&(?!&)", text[call.end :])
-        if not in_background and not _SUPERVISED.search(call.before):
-            text = text[: call.at] + _BLOCK.sub("", call.arguments) + text[call.end :]
+        if not in_background and not re.search(_SUPERVISED, call.before):
+            text = text[: call.at] + re.sub(_BLOCK, "", call.arguments) + text[call.end :]
     return text
 
 
@@ -99,7 +97,7 @@ def replace_flags(text: str, rename: Callable[[str, str, set[str]], str | None])
 
 
 def _flags(call: _Call) -> list[re.Match[str]]:
-    return [found for found in _FLAG.finditer(call.arguments) if found["name"]]
+    return [found for found in re.finditer(_FLAG, call.arguments) if found["name"]]
 
 
 def _unquoted(word: str) -> str:
