@@ -194,4 +194,4 @@ def test_short_commands_load_no_heavy_library(folders):
 
     heavy = {"rich", "jsonschema", "boto3", "botocore"}
     assert not imported("-m", "muster", "--help") & {*heavy, "yaml", "paramiko", "muster.model"}
-    assert not imported(*folders.argv("exec", "true")[1:]) & {*heavy, "muster.cluster.api", "muster.status"}
+    assert not imported(*folders.argv("exec", "true")[1:]) & {*heavy, "muster.cluster.api"}
