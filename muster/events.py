@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # `exec` reports events, and would spend 10 ms on loading the status records
-    from muster.model import Problem
-    from muster.status import NodeStatus
+from muster.model import Problem
+from muster.status import NodeStatus
 
 
 @dataclass(frozen=True)
