@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
 from importlib.resources import files as package_files
 
@@ -34,5 +35,6 @@ def plain_wiring(config: ClusterConfig, node: NodeSettings) -> NodeWiring:
     )
 
 
+@functools.cache
 def shipped_file(name: str) -> str:
     return package_files("muster.engines").joinpath(name).read_text(encoding="utf-8")

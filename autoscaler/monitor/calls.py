@@ -39,6 +39,10 @@ def _ignore(result: object) -> None:
     pass
 
 
+def _raise(error: Exception) -> None:
+    raise error
+
+
 class CallRunner(Protocol):
     def start(
         self, callee: Callee, work: Callable[[], T], done: Callable[[T], None], failed: Callable[[MusterError], None]
@@ -53,6 +57,8 @@ class ThreadedCalls:
     def __init__(self, wake: threading.Event) -> None:
         self._wake = wake
         self._pools = {callee: ThreadPool(width) for callee, width in _THREADS.items()}
+        # Starting a thread waits until it runs, which on a loaded head would hold up a pass for a second per call.
+        self._starter = ThreadPool(1)
         self._results: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def start(
@@ -68,7 +74,14 @@ class ThreadedCalls:
                 self._results.put(functools.partial(failed, MusterError(f"Internal error: {error!r}")))
             self._wake.set()
 
-        self._pools[callee].submit(run)
+        def hand_over() -> None:
+            try:
+                self._pools[callee].submit(run)
+            except RuntimeError as error:  # the system has no thread left
+                self._results.put(functools.partial(_raise, error))
+                self._wake.set()
+
+        self._starter.submit(hand_over)
 
     def deliver(self) -> bool:
         count = self._results.qsize()

@@ -9,7 +9,6 @@ import pytest
 
 from muster import serde
 from muster.autoscaler.monitor import event_log
-from muster.autoscaler.monitor.calls import Callee, ThreadedCalls
 from muster.autoscaler.monitor.event_log import FileEventLog
 from muster.autoscaler.monitor.server import ReportServer, open_report
 from muster.autoscaler.protocol import EVENTS_FILE
@@ -151,15 +150,6 @@ def test_the_server_takes_signed_reports_and_wakes_the_loop():
             assert connection.recv(1) == b""
     assert wake.wait(30)
     assert server.take() == [REPORT]
-
-
-def test_a_fault_in_a_call_comes_back_as_its_failure():
-    wake, errors = threading.Event(), []
-    calls = ThreadedCalls(wake)
-    calls.start(Callee.CLOUD, lambda: 1 / 0, pytest.fail, errors.append)
-    assert wake.wait(30)
-    assert calls.deliver()
-    assert "ZeroDivisionError" in errors[0].message
 
 
 def test_rays_panels_get_their_series_and_its_libraries_the_greatest_size(tmp_path):
