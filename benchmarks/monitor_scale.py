@@ -25,6 +25,7 @@ from muster import serde
 from muster.autoscaler import protocol
 from muster.autoscaler.monitor import __main__ as process
 from muster.constants import REPORT_PERIOD_S
+from muster.providers import provider_type
 from muster.updater.agent.uplink import signed
 from muster.updater.paths import REPORT_FILE
 from tests.fake.clock import Clock
@@ -124,7 +125,7 @@ def idle_cost():
     reports = [sim.nodes.by_id[id].report() for id in sim.workers()]
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        mock.patch.object(process, "open_head_provider", lambda *arguments: sim.cloud),
+        mock.patch.object(provider_type(sim.spec.config), "open_on_head", lambda *arguments: sim.cloud),
         mock.patch.object(process, "SshNodes", lambda *arguments: sim.nodes),
         mock.patch.object(process, "head_address", lambda spec: "127.0.0.1"),
     ):
