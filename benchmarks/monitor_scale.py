@@ -93,7 +93,7 @@ def day_of_churn(nodes, hours):
     yield f"Heap after hour {hours}, against hour 4", f"{blocks[-1] / early - 1:+.1%}", "flat"
     yield "Peak memory, the fake cloud's included", f"{peak_mb():.0f} MB", ""
     yield "API calls", ", ".join(f"{count:,} {action}" for action, count in calls.most_common(4)), ""
-    yield "Calls that EC2's buckets refused", str(sim.cloud.throttled.total()), "0"
+    yield "Calls throttled, without the AWS provider's rate limiter", str(sim.cloud.throttled.total()), ""
 
 
 def peak_mb():
@@ -127,6 +127,7 @@ def idle_cost():
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         mock.patch.object(provider_type(sim.spec.config), "open_on_head", lambda *arguments: sim.cloud),
         mock.patch.object(process, "SshNodes", lambda *arguments: sim.nodes),
+        mock.patch.object(process, "SshJobs"),
         mock.patch.object(process, "head_address", lambda spec: "127.0.0.1"),
     ):
         home = Path(folder)
@@ -143,6 +144,7 @@ def idle_cost():
         began, calls = time.process_time(), len(sim.cloud.calls)
         time.sleep(IDLE_MEASURE_S)
         share, calls = (time.process_time() - began) / IDLE_MEASURE_S, len(sim.cloud.calls) - calls
+        assert monitor.is_alive(), "the monitor has crashed"
         monitor_status = serde.loads(protocol.MonitorStatus, (home / protocol.STATUS_FILE).read_bytes())
         serde.write_private(home / protocol.RUN_FILE, b"make way")
         monitor.join()
